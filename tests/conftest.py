@@ -1,0 +1,29 @@
+"""Eight simulated CPU devices, unless the GPU command asks for the real ones."""
+
+import importlib.util
+import os
+
+ON_GPU = os.environ.get("ZEROJAX_TEST_GPU") == "1"
+if not ON_GPU:
+    os.environ["JAX_PLATFORMS"] = "cpu"
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a GPU: run benchmarks/gpu.py")
+    if item.get_closest_marker("h100") and not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs the `compile` extra")

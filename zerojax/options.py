@@ -1,0 +1,135 @@
+"""The keywords of `wrap`, validated once. Config files and the compiler both read this class."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from zerojax.errors import ConfigError, suggestion
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def _require(ok: bool, name: str, value: Any, wanted: str) -> None:
+    if not ok:
+        raise ConfigError(f"{name}={value!r} is not valid. Use {wanted}.")
+
+
+def _one_of(owner: Any, name: str, *choices: Any) -> None:
+    value = getattr(owner, name)
+    # `True == 1`, so equality alone would take stage=True for stage 1.
+    ok = any(type(value) is type(choice) and value == choice for choice in choices)
+    _require(ok, name, value, "one of " + ", ".join(map(repr, choices)))
+
+
+def _count(owner: Any, name: str, least: int) -> None:
+    value = getattr(owner, name)
+    _require(type(value) is int and value >= least, name, value, f"an integer of {least} or more")
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class DynamicLossScale:
+    """DeepSpeed's dynamic loss scale, with its defaults.
+
+    Attributes:
+      initial: The scale of the first step.
+      window: Clean steps between doublings.
+      hysteresis: Overflows it takes to halve the scale.
+      consecutive_hysteresis: Whether each clean step forgives earlier overflows.
+      minimum: The scale is never halved below this.
+    """
+
+    initial: float = 2.0**16
+    window: int = 1000
+    hysteresis: int = 2
+    consecutive_hysteresis: bool = False
+    minimum: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("initial", "minimum"):
+            value = getattr(self, name)
+            _require(_is_positive(value), name, value, "a positive number")
+        _count(self, "window", 1)
+        _count(self, "hysteresis", 1)
+        _one_of(self, "consecutive_hysteresis", True, False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Everything about a wrapped step but its mesh. `docs/api.md` explains each field."""
+
+    stage: int = 2
+    microbatches: int = 1
+    microbatch_statistics: bool = False
+    precision: Literal["bf16", "fp16"] | None = None
+    loss_scale: float | DynamicLossScale = DynamicLossScale()
+    communication_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    accumulator_dtype: Literal["fp32", "bf16"] = "fp32"
+    skip_nonfinite: bool | None = None
+    max_consecutive_skips: int = 50
+    clip_norm: float | None = None
+    remat: Literal["layers", "dots"] | None = None
+    saved_activations: Literal["device", "host", "partitioned"] = "device"
+    min_shard_size: int = 2**14
+    donate: bool = True
+    batch_argnums: int | str | Sequence[int | str] | None = None
+    static_argnums: int | str | Sequence[int | str] = ()
+    axis_name: str | None = None
+
+    def __post_init__(self) -> None:
+        _one_of(self, "stage", 0, 1, 2, 3)
+        _one_of(self, "precision", None, "bf16", "fp16")
+        _one_of(self, "communication_dtype", None, *DTYPES)
+        _one_of(self, "accumulator_dtype", "fp32", "bf16")
+        _one_of(self, "remat", None, "layers", "dots")
+        _one_of(self, "saved_activations", "device", "host", "partitioned")
+        _one_of(self, "skip_nonfinite", None, True, False)
+        _one_of(self, "microbatch_statistics", True, False)
+        _one_of(self, "donate", True, False)
+        _count(self, "microbatches", 1)
+        _count(self, "max_consecutive_skips", 1)
+        _count(self, "min_shard_size", 0)
+        clip, scale = self.clip_norm, self.loss_scale
+        _require(clip is None or _is_positive(clip), "clip_norm", clip, "a positive number or None")
+        ok = isinstance(scale, DynamicLossScale) or _is_positive(scale)
+        _require(ok, "loss_scale", scale, "a positive number or zerojax.DynamicLossScale(...)")
+        ok = self.axis_name is None or isinstance(self.axis_name, str)
+        _require(ok, "axis_name", self.axis_name, "the name that the step gives to lax.pmean")
+        for name in ("batch_argnums", "static_argnums"):
+            value = getattr(self, name)
+            if value is not None:
+                items = tuple(value) if isinstance(value, list | tuple | range) else (value,)
+                ok = all(type(item) in (int, str) for item in items)
+                _require(ok, name, value, "argument positions or keyword names")
+                object.__setattr__(self, name, items)
+        if self.precision != "fp16" and scale != DynamicLossScale():
+            raise ConfigError("loss_scale only applies to precision='fp16'. Set that, or drop it.")
+        if self.precision == "fp16" and self.skip_nonfinite is False:
+            raise ConfigError(
+                "precision='fp16' must skip the steps that overflow. "
+                "Drop skip_nonfinite=False, or use precision='bf16'."
+            )
+        if self.saved_activations != "device" and self.remat is None:
+            raise ConfigError(
+                f"saved_activations={self.saved_activations!r} places what `remat` saves. "
+                "Set remat='layers' too."
+            )
+
+    @property
+    def skips(self) -> bool:
+        """Whether a non-finite gradient skips the update."""
+        return self.precision is not None if self.skip_nonfinite is None else self.skip_nonfinite
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        """Builds options, and names the closest option for a keyword that is none."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords:
+            if name not in known:
+                hint = suggestion(name, [*known, "mesh", "config"])
+                raise ConfigError(f"wrap() has no option {name!r}. {hint}")
+        return cls(**keywords)
