@@ -1,0 +1,144 @@
+"""What the GPT and the Llama share: their common settings, projections, attention and stack."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from zerojax.errors import ConfigError, suggestion
+from zerojax.models.attention import KERNELS, causal_attention
+
+INITIAL_STD = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class DecoderConfig:
+    """The size of a decoder, and how it is computed.
+
+    Attributes:
+      dropout: Rate on the embeddings and on each branch that joins the residual stream.
+      scan: Stack the layers' parameters and loop with `lax.scan`: compile time no longer grows.
+      remat: Put `jax.checkpoint` around each layer.
+      dtype: Of the activations. Parameters are always float32.
+      attention: "xla", "cudnn", or "auto" for cuDNN where it runs and the run is in half precision.
+      half_precision: Says that a float32 model runs under `wrap(precision=...)`.
+      model_axis: A mesh axis to split heads and hidden units over, as Megatron-LM does.
+    """
+
+    vocab_size: int
+    context: int
+    layers: int
+    width: int
+    heads: int
+    dropout: float = 0.0
+    scan: bool = False
+    remat: bool = False
+    dtype: Any = jnp.float32
+    attention: str = "auto"
+    half_precision: bool = False
+    model_axis: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "context", "layers", "width", "heads"):
+            value = getattr(self, name)
+            if type(value) is not int or value < 1:
+                raise ConfigError(f"{name}={value!r} is not valid. Use an integer of 1 or more.")
+        if not 0 <= self.dropout < 1:
+            raise ConfigError(f"dropout={self.dropout!r} is not valid. Use 0 up to, but not, 1.")
+        if self.attention not in KERNELS:
+            hint = suggestion(self.attention, KERNELS)
+            raise ConfigError(f"attention={self.attention!r} is not valid. {hint}")
+
+    @property
+    def head_width(self) -> int:
+        if self.width % self.heads:
+            raise ConfigError(f"width={self.width} must be a multiple of heads={self.heads}.")
+        return self.width // self.heads
+
+
+def projection(config: DecoderConfig, features: int, name: str, bias: bool) -> nn.Dense:
+    """A dense layer. The one named "out" closes a branch: Megatron splits its rows instead."""
+    closes = name == "out"
+    # As in GPT-2, so that the residual stream's variance does not grow with depth.
+    kernel_init = nn.initializers.normal(INITIAL_STD / (2 * config.layers) ** (0.5 * closes))
+    bias_init = nn.initializers.zeros_init()
+    if axis := config.model_axis:
+        kernel_init = nn.with_partitioning(kernel_init, (axis, None) if closes else (None, axis))
+        bias_init = bias_init if closes else nn.with_partitioning(bias_init, (axis,))
+    return nn.Dense(
+        features, bias, config.dtype, kernel_init=kernel_init, bias_init=bias_init, name=name
+    )
+
+
+class Table(nn.Module):
+    """Rows to look up, and to score activations against."""
+
+    rows: int
+    width: int
+
+    def setup(self) -> None:
+        init = nn.initializers.normal(INITIAL_STD)
+        self.embedding = self.param("embedding", init, (self.rows, self.width))
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        return jnp.take(self.embedding, ids, axis=0)
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        return jax.lax.dot_general(x, self.embedding.astype(x.dtype), (((2,), (1,)), ((), ())))
+
+
+class Attention(nn.Module):
+    """Grouped-query attention with one product for queries, keys and values.
+
+    The product's columns are ordered by key head (its queries, the key, the value), so a split
+    over the model axis leaves each device whole heads.
+    """
+
+    config: DecoderConfig
+    kv_heads: int
+    qkv_bias: bool
+    out_bias: bool
+    rotate: Callable[[jax.Array], jax.Array] | None = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        config, width = self.config, self.config.head_width
+        lead, group = x.shape[:2], config.heads // self.kv_heads
+        qkv = projection(config, self.kv_heads * (group + 2) * width, "qkv", self.qkv_bias)(x)
+        qkv = qkv.reshape(*lead, self.kv_heads, (group + 2) * width)
+        q, k, v = jnp.split(qkv, (group * width, (group + 1) * width), axis=-1)
+        q = q.reshape(*lead, config.heads, width)
+        if self.rotate:
+            q, k = self.rotate(q), self.rotate(k)
+        kernel = "xla" if self.is_initializing() else config.attention
+        attended = causal_attention(q, k, v, kernel, config.half_precision)
+        merged = attended.reshape(*lead, config.heads * width)
+        return projection(config, config.width, "out", self.out_bias)(merged)
+
+
+def stack(block: Any, config: DecoderConfig, x: jax.Array, train: bool) -> jax.Array:
+    """Applies `config.layers` blocks, each of which returns `(x, None)` as a scan's body does."""
+    if config.remat:
+        block = nn.remat(block, prevent_cse=not config.scan)
+    if not config.scan:
+        for index in range(config.layers):
+            x, _ = block(config, train, name=f"layer_{index}")(x)
+        return x
+    scanned = nn.scan(
+        block,
+        variable_axes={"params": 0},
+        split_rngs={"params": True, "dropout": True},
+        length=config.layers,
+        metadata_params={nn.PARTITION_NAME: None},
+    )
+    return scanned(config, train, name="layers")(x)[0]
+
+
+def check_length(config: DecoderConfig, tokens: jax.Array) -> None:
+    if tokens.ndim != 2 or tokens.shape[1] > config.context:
+        raise ConfigError(
+            f"The model takes [rows, at most {config.context}] tokens, not {list(tokens.shape)}."
+        )

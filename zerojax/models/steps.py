@@ -1,0 +1,89 @@
+"""Next-token training as one would write it for a single device.
+
+A batch is `{"inputs": ids, "targets": ids}`, both `[rows, tokens]`. A negative target is padding.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.training import train_state
+
+from zerojax.models.gpt import GPT
+from zerojax.models.llama import Llama
+
+Batch = dict[str, Any]
+
+
+class TrainState(train_state.TrainState):
+    """Flax's, with a key if the model has dropout."""
+
+    key: jax.Array | None = None
+
+
+def make_state(model: GPT | Llama, tx: optax.GradientTransformation, key: jax.Array) -> TrainState:
+    """A fresh state. For a sharded one: `zerojax.init(lambda: make_state(model, tx, key))`."""
+    params = model.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
+    dropout = jax.random.fold_in(key, 1) if model.config.dropout else None
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx, key=dropout)
+    return state.replace(step=jnp.zeros((), jnp.int32))
+
+
+def make_batch(tokens: Any) -> Batch:
+    """The batch that predicts each of `[rows, 1 + length]` tokens from those before it."""
+    return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
+
+
+def _is_target(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    # A comparison fuses into its consumer, where a gather's transpose would fill a second array.
+    return jnp.arange(logits.shape[-1]) == targets[..., None]
+
+
+def _forward(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, Any]:
+    wide = logits.astype(jnp.float32)
+    normalizer = jax.nn.logsumexp(wide, axis=-1)
+    picked = jnp.where(_is_target(logits, targets), wide, 0).sum(-1)
+    return normalizer - picked, (logits, targets, normalizer)
+
+
+def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
+    logits, targets, normalizer = saved
+    probabilities = jnp.exp(logits.astype(jnp.float32) - normalizer[..., None])
+    errors = probabilities - _is_target(logits, targets)
+    return (errors * cotangent[..., None]).astype(logits.dtype), None
+
+
+@jax.custom_vjp
+def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """Each token's loss in float32. Autodiff would keep a float32 softmax; this keeps none."""
+    return _forward(logits, targets)[0]
+
+
+cross_entropy.defvjp(_forward, _backward)
+
+
+def _loss_and_tokens(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    with jax.named_scope("loss"):
+        counted = targets >= 0
+        total = jnp.where(counted, cross_entropy(logits, targets), 0).sum()
+        return total / jnp.maximum(counted.sum(), 1), counted.sum()
+
+
+def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
+    """One update. The metrics hold "loss", the mean over the batch's real tokens."""
+    rngs = {} if state.key is None else {"dropout": jax.random.fold_in(state.key, state.step)}
+
+    def loss_fn(params: Any) -> jax.Array:
+        logits = state.apply_fn({"params": params}, batch["inputs"], train=True, rngs=rngs)
+        return _loss_and_tokens(logits, batch["targets"])[0]
+
+    loss, grads = jax.value_and_grad(loss_fn)(state.params)
+    return state.apply_gradients(grads=grads), {"loss": loss}
+
+
+def eval_step(state: TrainState, batch: Batch) -> dict[str, jax.Array]:
+    """The mean "loss" with dropout off, and the number of "tokens" that it covers."""
+    logits = state.apply_fn({"params": state.params}, batch["inputs"])
+    loss, tokens = _loss_and_tokens(logits, batch["targets"])
+    return {"loss": loss, "tokens": tokens}
