@@ -1,0 +1,42 @@
+"""Every JAX API that is private, or that differs between the supported versions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import core, dtypes
+
+JAX_VERSION = jax.__version_info__[:2]
+Tracer = core.Tracer
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr, closed or not, and the values of its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def transforms(name_stack: Any) -> list[str]:
+    """The transformations in a name stack, outermost first."""
+    return [entry.name for entry in name_stack.stack if type(entry).__name__ == "Transform"]
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs under `jit`, `scan`, `grad` or another transformation."""
+    return not core.trace_state_clean()
+
+
+def register_array_like(cls: type, to_array: Callable[[Any], jax.Array]) -> None:
+    """Lets JAX take instances of `cls`, which have a shape and a dtype, wherever it takes arrays.
+
+    Registering a pytree would not do: tree maps would then see what is inside the instance.
+    """
+    core.pytype_aval_mappings[cls] = lambda x: core.ShapedArray(x.shape, x.dtype)
+    dtypes.register_canonicalize_value_handler(cls, to_array)

@@ -1,0 +1,168 @@
+"""Turns a function of arrays into a `Graph`, with calls inlined and source lines kept."""
+
+import dataclasses
+import functools
+import os
+import sysconfig
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from zerojax.compiler import _compat
+from zerojax.compiler.graph import CAST, Graph, Op, Phase, Value, barrier, constant
+
+# Inlining a custom derivative is safe: by now the step has been differentiated.
+_CALLS = frozenset(
+    {"jit", "closed_call", "core_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
+    | {"remat2", "checkpoint"}
+)
+_KEEP_ZERO = frozenset({"broadcast_in_dim", CAST, "reshape", "transpose", "copy"})
+_JAX = os.path.dirname(jax.__file__)
+_LIBRARIES = (
+    os.path.dirname(_JAX),
+    os.path.dirname(__file__),
+    sysconfig.get_path("stdlib"),
+    "<",  # frozen modules and generated code
+)
+
+
+def trace(
+    fn: Callable[..., Sequence[Any]],
+    avals: Sequence[Any],
+    axis_env: Sequence[tuple[str, int]] | None = None,
+) -> Graph:
+    """The graph of `fn(*arrays)`, which returns a flat sequence, at the given shapes."""
+    jaxpr = jax.make_jaxpr(fn, axis_env=axis_env)(*avals)
+    return _graph(jaxpr, [], _Context(source_info_util.new_name_stack(), Phase.PLAIN, None))
+
+
+def user_line(op: Op) -> str:
+    """Where the user wrote `op`, as `file:line`."""
+    traceback = op.source and op.source.traceback
+    frames = traceback.frames if traceback else []
+    for libraries in (_LIBRARIES, _JAX):  # the user's own code may be an installed package
+        for frame in frames:
+            if not frame.file_name.startswith(libraries):
+                return f"{frame.file_name}:{frame.line_num}"
+    return "an unknown line"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Context:
+    """What the equations of a jaxpr inherit from the calls around it."""
+
+    names: Any
+    phase: Phase
+    traceback: Any  # set inside JAX's own jitted functions, whose traces are shared by all callers
+
+    def enter(self, eqn: Any) -> "_Context":
+        names, phase = eqn.source_info.name_stack, self.phase
+        if names.stack:
+            if phase is Phase.PLAIN:
+                # The outermost derivative decides: an inner gradient is part of the outer forward.
+                outermost = [name for name in _compat.transforms(names) if name in _PHASES]
+                phase = _PHASES[outermost[0]] if outermost else phase
+            if phase is Phase.BACKWARD and any(e.name == _RECOMPUTED for e in names.stack):
+                phase = Phase.RECOMPUTE
+        return _Context(self.names + names, phase, self.traceback)
+
+
+_PHASES = {"jvp": Phase.FORWARD, "transpose": Phase.BACKWARD}
+_RECOMPUTED = "rematted_computation"
+
+
+@functools.cache
+def _binder(primitive: Any) -> Callable[..., Any]:
+    return lambda *args, **params: primitive.bind(*args, **primitive.get_bind_params(params))
+
+
+def _value(var: Any) -> Value:
+    return Value(tuple(getattr(var.aval, "shape", ())), getattr(var.aval, "dtype", np.dtype(bool)))
+
+
+def _known(var: Any, contents: Any) -> Value:
+    value = _value(var)
+    if value.shape or not isinstance(value.dtype, np.dtype):
+        value.const = contents
+        return value
+    return constant(contents, value.dtype)
+
+
+def _graph(closed: Any, bound: list[Value], context: _Context) -> Graph:
+    """The graph of a jaxpr whose first inputs are the outer values `bound`."""
+    inputs = [_value(var) for var in _compat.open_jaxpr(closed)[0].invars[len(bound) :]]
+    ops: list[Op] = []
+    return Graph(inputs, ops, _inline(closed, bound + inputs, context, ops))
+
+
+def _inline(closed: Any, args: list[Value], outer: _Context, ops: list[Op]) -> list[Value]:
+    jaxpr, consts = _compat.open_jaxpr(closed)
+    env = {var: _known(var, contents) for var, contents in zip(jaxpr.constvars, consts)}
+    env.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Value]:
+        return [_known(a, a.val) if isinstance(a, core.Literal) else env[a] for a in atoms]
+
+    for eqn in jaxpr.eqns:
+        context = outer.enter(eqn)
+        traceback = context.traceback or eqn.source_info.traceback
+        op = Op(eqn.primitive.name, read(eqn.invars), [], phase=context.phase)
+        op.source = source_info_util.SourceInfo(traceback, context.names)
+        if op.name in _CALLS:
+            outs = _inline_call(eqn, op, context, ops)
+        else:
+            op.outs = outs = [_value(var) for var in eqn.outvars]
+            op.effectful = any(type(e).__name__ != "NamedAxisEffect" for e in eqn.effects)
+            _describe(eqn, op, context)
+            ops.append(op)
+        env.update(zip(eqn.outvars, outs, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _inline_call(eqn: Any, op: Op, context: _Context, ops: list[Op]) -> list[Value]:
+    callee = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    args = op.ins
+    if eqn.params.get("differentiated"):
+        # As JAX lowers a checkpoint: without the barrier, XLA would reuse the forward values.
+        wanted = np.broadcast_to(eqn.params["prevent_cse"], len(args))
+        held = list(dict.fromkeys(a for a, hold in zip(args, wanted) if hold and a.const is None))
+        if held:
+            ops.append(barrier(op, held))
+            renamed = dict(zip(held, ops[-1].outs))
+            args = [renamed.get(arg, arg) for arg in args]
+    elif _JAX in (_compat.open_jaxpr(callee)[0].debug_info.func_src_info or ""):
+        context = dataclasses.replace(context, traceback=op.source.traceback)
+    return _inline(callee, args, context, ops)
+
+
+def _describe(eqn: Any, op: Op, context: _Context) -> None:
+    """Fills in what `op` does."""
+    params = eqn.params
+    if op.name == "scan":
+        consts, carries = _compat.scan_counts(eqn)
+        op.bodies, op.ins = (_graph(params["jaxpr"], op.ins[:consts], context),), op.ins[consts:]
+        op.params = {key: params[key] for key in ("length", "reverse", "unroll")}
+        op.params["carries"] = carries
+    elif op.name == "while":
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        test = _graph(params["cond_jaxpr"], op.ins[:first], context)
+        if test.outputs[0].shape:  # a `vmap`ped loop, which `lax.while_loop` cannot rebuild
+            op.name, op.fn, op.params = "batched_while", _binder(eqn.primitive), dict(params)
+            return
+        op.bodies = (test, _graph(params["body_jaxpr"], op.ins[first:second], context))
+        op.ins = op.ins[second:]
+    elif op.name == "cond" and params.get("branches_platforms") is None:
+        op.bodies = tuple(_graph(branch, op.ins[1:], context) for branch in params["branches"])
+        op.ins = op.ins[:1]
+    else:
+        op.fn, op.params = _binder(eqn.primitive), dict(params)
+        if op.name == "cond":
+            op.name = "platform_dependent"
+        elif op.name in _KEEP_ZERO:
+            op.outs[0].zero = op.ins[0].zero
+        if op.name != "sharding_constraint":
+            # These only restate the types, and name a mesh that the operation may not run under.
+            op.params.update({key: None for key in ("sharding", "out_sharding") if key in params})

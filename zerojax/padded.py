@@ -1,0 +1,120 @@
+"""Leaves that are stored in another form than the user's array, and that stand in for it."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from zerojax.compiler import _compat
+
+
+class Leaf:
+    """Behaves as an array of the user's shape: in NumPy, in `jax.numpy`, and under `jax.jit`.
+
+    It is a pytree leaf, not a node, so that no tree map can reach the stored form. Each use builds
+    the whole array anew; `zerojax.unshard` does that once.
+
+    Attributes:
+      data: The stored array: sharded, and padded with zeros at the end of one dimension.
+    """
+
+    __array_priority__ = 100
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    data: jax.Array
+
+    def __init_subclass__(cls) -> None:
+        _compat.register_array_like(cls, cls.__jax_array__)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __jax_array__(self) -> jax.Array:
+        return _trim(self.data, self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        trimmed = np.asarray(self.data)[tuple(map(slice, self.shape))]
+        return np.array(trimmed, dtype, copy=copy, order="C")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in _ARRAY_ATTRIBUTES:
+            raise AttributeError(
+                f"{type(self).__name__} has no attribute {name!r}. It stands for a sharded array: "
+                "zerojax.unshard(tree) gives plain ones."
+            )
+        return getattr(self.__jax_array__(), name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype})"
+
+
+class Padded(Leaf):
+    """A leaf with no dimension that divides over the devices."""
+
+    def __init__(self, data: jax.Array, shape: tuple[int, ...]) -> None:
+        self.data, self.shape, self.dtype = data, shape, data.dtype
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding:
+        """The sharding of the padded array."""
+        return self.data.sharding
+
+    @property
+    def addressable_shards(self) -> Any:
+        """The shards of the padded array."""
+        return self.data.addressable_shards
+
+    def block_until_ready(self) -> "Padded":
+        self.data.block_until_ready()
+        return self
+
+    def is_deleted(self) -> bool:
+        return self.data.is_deleted()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return jax.numpy.asarray, (np.asarray(self),)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _trim(data: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return lax.slice(jax.device_put(data, jax.memory.Space.Device), (0,) * len(shape), shape)
+
+
+_ARRAY_ATTRIBUTES = frozenset(
+    {"T", "mT", "at", "astype", "copy", "flatten", "ravel", "reshape", "squeeze", "swapaxes"}
+    | {"all", "any", "argmax", "argmin", "clip", "dot", "max", "mean", "min", "std", "sum", "take"}
+    | {"tobytes", "tolist", "transpose", "var"}
+)
+
+
+def _operator(fn: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        arrays = [x.__jax_array__() if isinstance(x, Leaf) else x for x in operands]
+        return fn(*(arrays[::-1] if reflected else arrays))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    setattr(Leaf, f"__{_name}__", _operator(getattr(operator, _name)))
+    setattr(Leaf, f"__r{_name}__", _operator(getattr(operator, _name), reflected=True))
+for _name in ("neg", "abs", "getitem", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Leaf, f"__{_name}__", _operator(getattr(operator, _name)))

@@ -1,0 +1,122 @@
+"""Moves state onto the devices and back: `init`, `place` and `unshard`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from zerojax import distributed
+from zerojax.compiler.layout import Devices, Layout, pad
+from zerojax.errors import StepError
+from zerojax.padded import Leaf, Padded
+
+
+def init(make_state: Callable[..., Any], *args: Any, mesh: Mesh | None = None) -> Any:
+    """`make_state(*args)`, with each large array born sharded: no device ever holds it whole.
+
+    The result may be any pytree or NNX objects, and suits a step of any stage. Arguments that are
+    not arrays are static.
+    """
+    from zerojax.compiler.birth import create  # the compiler itself uses `place`
+
+    return create(make_state, args, Devices.of(mesh))
+
+
+def unshard(tree: Any) -> Any:
+    """`tree` with NumPy arrays of the user's own shapes as leaves.
+
+    Typed random keys have no NumPy form, and come back on one device. With several processes, each
+    of them must make the call.
+    """
+
+    def fetch(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array | Leaf):
+            return leaf
+        data: Any = leaf.data if isinstance(leaf, Leaf) else leaf
+        if is_key(data):
+            return jax.random.wrap_key_data(
+                fetch(jax.random.key_data(data)), impl=jax.random.key_impl(data)
+            )
+        if data.is_deleted():
+            raise StepError(
+                "unshard() was given state that a step has since replaced. "
+                "Pass the state that the step returned, or wrap it with donate=False."
+            )
+        if not data.is_fully_addressable:
+            data = multihost_utils.process_allgather(data, tiled=True)
+        # A copy: on CPU, a view would pin a buffer that the next step wants to reuse.
+        return np.array(np.asarray(data)[(*map(slice, leaf.shape), ...)])
+
+    return jax.tree.map(fetch, tree)
+
+
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def stored(leaf: Any) -> Any:
+    """The array behind a leaf, with its padding."""
+    return leaf.data if isinstance(leaf, Leaf) else leaf
+
+
+def as_leaf(data: jax.Array, layout: Layout) -> Any:
+    """The inverse of `stored`."""
+    return Padded(data, layout.shape) if layout.is_padded else data
+
+
+def is_placed(leaf: Any, layout: Layout) -> bool:
+    """Whether `leaf` already lives as `layout` says."""
+    if not isinstance(leaf, jax.Array | Padded):
+        return False
+    data = stored(leaf)
+    return data.shape == layout.stored_shape and (
+        data.sharding == layout.sharding
+        or data.sharding.is_equivalent_to(layout.sharding, data.ndim)
+    )
+
+
+def place(leaf: Any, layout: Layout) -> Any:
+    """A copy of `leaf`, from wherever it is, that lives as `layout` says.
+
+    If the layout spans processes and the leaf does not, process 0's value is used.
+    """
+    sharding = layout.sharding
+    if not sharding.is_fully_addressable:
+        data = stored(leaf)
+        if isinstance(data, jax.Array) and not data.is_fully_addressable:
+            return as_leaf(_mover(layout)(data), layout)
+        [leaf] = distributed.from_first_process([leaf])
+        return from_host(leaf, layout)
+    if isinstance(leaf, Leaf) or layout.is_padded:
+        data = stored(leaf)
+        if isinstance(data, jax.Array) and data.sharding.device_set == sharding.device_set:
+            return as_leaf(_mover(layout)(data), layout)
+        return from_host(np.asarray(leaf), layout)
+    return jax.device_put(leaf, sharding, may_alias=False)
+
+
+def from_host(array: Any, layout: Layout) -> Any:
+    """A leaf made of the slices of `array` that this process's devices hold, and no others."""
+
+    def shard(index: Any) -> Any:
+        part = array[(*index, ...)]
+        if not layout.is_padded:
+            return part
+        wanted = layout.sharding.shard_shape(layout.stored_shape)
+        return np.pad(part, [(0, new - old) for old, new in zip(part.shape, wanted)])
+
+    data = jax.make_array_from_callback(layout.stored_shape, layout.sharding, shard)
+    return as_leaf(data, layout)
+
+
+@functools.lru_cache(maxsize=256)
+def _mover(layout: Layout) -> Callable[[jax.Array], jax.Array]:
+    def move(data: jax.Array) -> jax.Array:
+        data = jax.device_put(data, jax.memory.Space.Device)
+        return pad(data[(*map(slice, layout.shape), ...)], layout.stored_shape)
+
+    return jax.jit(move, out_shardings=layout.sharding)
