@@ -32,7 +32,7 @@ _SUMS_ROW = 256
 
 
 class _Piece(NamedTuple):
-    """`blocks` runs of `width` elements of a leaf from `start`, with sums kept from `slot`."""
+    """`blocks` runs of `width` elements of a leaf, from run `start`, with sums from `slot` on."""
 
     leaf: int
     width: int
@@ -50,7 +50,8 @@ def _cut(sizes: Sequence[int], tile: int) -> tuple[list[_Piece], np.ndarray]:
         tiled = size % tile == 0 or size > 16 * tile
         for width in (tile, _THREADS, 1) if tiled else (_THREADS, 1):
             if blocks := (size - start) // width:
-                pieces.append(_Piece(leaf, width, start, blocks, len(owners) * _SUMS_ROW + used))
+                slot = len(owners) * _SUMS_ROW + used
+                pieces.append(_Piece(leaf, width, start // width, blocks, slot))
                 start, used = start + blocks * width, used + blocks
         owners += [leaf] * pl.cdiv(used, _SUMS_ROW)
     return pieces, np.array(owners, np.int32)
@@ -90,11 +91,11 @@ def _run(
     places: jax.Array,
     scalars: jax.Array,
     table: list[jax.Array],
-    sums: list[jax.Array],
-) -> tuple[list[list[jax.Array]], list[jax.Array]]:
+    sums: jax.Array | None,
+) -> tuple[list[list[jax.Array]], jax.Array | None]:
     """One launch. `places[i]` holds piece i's leaf number, start, first block and slot."""
     state = [{at: jax.new_ref(leaf[at]) for at in sweep.writes} for leaf in leaves]
-    sum_refs = [jax.new_ref(x) for x in sums]
+    sums_ref: Any = None if sums is None else jax.new_ref(sums)
     read_only = [{at: x for at, x in enumerate(leaf) if at not in sweep.writes} for leaf in leaves]
 
     def kernel(inputs: Any, places: Any, scalars: Any, table: Any) -> None:
@@ -103,7 +104,8 @@ def _run(
         ends = itertools.accumulate(blocks[:-1])
         which = sum(((block >= end).astype(jnp.int32) for end in ends), jnp.int32(0))
         number, start, first, slot = (places[which, k] for k in range(4))
-        offset = start + (block - first) * width
+        # Multiplying last proves the alignment to the compiler, which only then loads 16 bytes at once.
+        offset = (start + block - first) * width
 
         def load(leaf: dict[int, Any]) -> list[jax.Array]:
             return [_load(leaf[at], offset, width) for at in range(len(leaf))]
@@ -120,8 +122,8 @@ def _run(
             new, summands = sweep(shared, [column[number] for column in table], tiles)
             if new:
                 lax.switch(which, [functools.partial(store, leaf) for leaf in refs], new)
-            for ref, x in zip(sum_refs, summands):
-                ref[slot + block - first] = x.sum() if width > 1 else x
+            for k, x in enumerate(summands):
+                sums_ref[k, slot + block - first] = x.sum() if width > 1 else x
 
     plgpu.kernel(
         kernel,
@@ -133,11 +135,11 @@ def _run(
             # Only these semantics put a barrier before a store. Single elements need it: all
             # 128 threads read the element, and none may see another's new value.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
-            unsafe_no_auto_barriers=width > 1 and not sweep.sums,
+            unsafe_no_auto_barriers=width > 1,
         ),
     )(read_only, places, scalars, table)
     written = [[jax.freeze(leaf[at]) for at in sweep.writes] for leaf in state]
-    return written, [jax.freeze(ref) for ref in sum_refs]
+    return written, None if sums is None else jax.freeze(sums_ref)
 
 
 def launch(
@@ -153,7 +155,7 @@ def launch(
     tile = _BLOCK_LOAD // pl.next_power_of_2(len(flat[0]))
     pieces, owners = _cut([leaf[0].size for leaf in flat], tile)
     packed, columns = pack(scalars, apply), [jnp.asarray(x, jnp.float32) for x in table]
-    sums = [jnp.zeros(owners.size * _SUMS_ROW, jnp.float32) for _ in range(sweep.sums)]
+    sums = jnp.zeros((sweep.sums, owners.size * _SUMS_ROW), jnp.float32) if sweep.sums else None
     for group in _launches(pieces, flat):
         blocks = tuple(piece.blocks for piece in group)
         firsts = itertools.accumulate(blocks, initial=0)
@@ -167,7 +169,9 @@ def launch(
     results = [
         sweep.replace(leaf, [new[at] for at in sweep.writes]) for leaf, new in zip(leaves, flat)
     ]
+    if sums is None:
+        return results, jnp.zeros((0, len(leaves)))
     # A masked sum, because a scatter-add's atomics would round differently from run to run.
     owned = owners == jnp.arange(len(leaves))[:, None]
-    rows = jnp.array([x.reshape(-1, _SUMS_ROW).sum(1) for x in sums]).reshape(-1, 1, owners.size)
+    rows = sums.reshape(sweep.sums, 1, owners.size, _SUMS_ROW).sum(-1)
     return results, jnp.where(owned, rows, 0).sum(-1)
