@@ -22,10 +22,10 @@ class Backend:
     name: Literal["mosaic_gpu", "tpu", "xla"]
     interpret: bool = False
 
-    def takes(self, leaf: Sequence[Any]) -> bool:
-        """Whether the launcher itself handles these arrays. XLA gets the others."""
+    def takes(self, size: int, dtypes: Sequence[Any]) -> bool:
+        """Whether the launcher itself handles such a leaf. XLA gets the others."""
         # The GPU kernel's offsets are 32-bit.
-        return 0 < leaf[0].size < 2**31 and all(x.dtype in _KERNEL_DTYPES for x in leaf)
+        return 0 < size < 2**31 and all(dtype in _KERNEL_DTYPES for dtype in dtypes)
 
     def run(
         self,
@@ -36,7 +36,8 @@ class Backend:
         apply: jax.Array | None = None,
     ) -> tuple[list[Leaf], jax.Array]:
         """Runs `sweep` over leaves of any size and dtype. See `pallas_kernels.sweep`."""
-        names = [self.name if self.takes(leaf) else "xla" for leaf in leaves]
+        taken = [self.takes(leaf[0].size, [x.dtype for x in leaf]) for leaf in leaves]
+        names = [self.name if own else "xla" for own in taken]
         if len(set(names)) <= 1:
             # Imported late: Mosaic takes a second to load, and most programs need one or none.
             launcher = importlib.import_module(f"pallas_kernels.{names[0] if names else 'xla'}")
@@ -55,7 +56,7 @@ class Backend:
 
 def backend_for(device: Any) -> Backend:
     """The fastest launcher for a real, compile-only or abstract device."""
-    if device.platform == "tpu":
+    if getattr(device, "platform", None) == "tpu":
         return Backend("tpu")
     capability = re.match(r"(\d+)\.", str(getattr(device, "compute_capability", "")))
     # Before JAX 0.11, a Mosaic GPU kernel cannot write in place.

@@ -104,7 +104,7 @@ def _run(
         ends = itertools.accumulate(blocks[:-1])
         which = sum(((block >= end).astype(jnp.int32) for end in ends), jnp.int32(0))
         number, start, first, slot = (places[which, k] for k in range(4))
-        # Multiplying last proves the alignment to the compiler, which only then loads 16 bytes at once.
+        # Multiplying last proves the alignment, without which loads are 4 bytes wide, not 16.
         offset = (start + block - first) * width
 
         def load(leaf: dict[int, Any]) -> list[jax.Array]:

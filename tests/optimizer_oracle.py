@@ -2,8 +2,13 @@
 
 import jax
 import numpy as np
+import pytest
 
 from zerojax import fused_adam, fused_lamb
+
+needs_mosaic_gpu = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11), reason="Mosaic GPU writes in place from JAX 0.11"
+)
 
 
 def draw(shapes, seed, dtype=np.float32):

@@ -1,0 +1,209 @@
+"""Times one optimizer update: the fused kernels, optax under jit, PyTorch and DeepSpeed.
+
+    python benchmarks/kernels.py [--json FILE] [--workloads ...] [--optimizers ...]
+
+Weights, gradients and moments are float32, on one device. `wall_ms` is the time a call takes in a
+loop, host work included. On a GPU, `device_ms` is the sum of its kernels' durations, which leaves
+out the gaps between launches, and `of_copy` is the least bytes that the update must move, over
+that time, as a fraction of a device copy's bandwidth. PyTorch and DeepSpeed run only on a GPU, in
+`kernels_torch.py`, and are skipped where they are not installed.
+"""
+
+import argparse
+import concurrent.futures
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+
+import jax
+import jax.numpy as jnp
+import optax
+from kernels_timing import wall_ms
+
+import zerojax
+from zerojax.compiler.evaluate import evaluate
+from zerojax.compiler.layout import Devices, Layout
+from zerojax.compiler.passes.fuse import fuse
+from zerojax.compiler.trace import trace
+from zerojax.topology import data_mesh
+
+# Each optimizer's name in optax, and the least bytes that it moves for an element.
+OPTIMIZERS = {"adamw": ("adamw", 28), "clip+adamw": ("adamw", 32), "lamb": ("lamb", 40)}
+START = time.perf_counter()
+
+
+def progress(message):
+    print(f"{time.perf_counter() - START:4.0f} s  {message}", file=sys.stderr, flush=True)
+
+
+def gpt2(layers, width):
+    dense = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    layer = dense + [shape[1:] for shape in dense] + [(width,)] * 4
+    return [(50257, width), (1024, width), (width,), (width,), *layer * layers]
+
+
+def workloads(on_gpu):
+    small = [(768,), (64, 64), (3072,), (128, 128)] * 250
+    if not on_gpu:
+        return {"large": [(4096, 4096)], "gpt2": gpt2(12, 128), "small": small[:200]}
+    return {
+        "large": [(16384, 16384)],
+        "gpt2": gpt2(12, 768),
+        "1.5b": gpt2(48, 1600),
+        "small": small,
+    }
+
+
+def transformation(optimizer, library):
+    name = OPTIMIZERS[optimizer][0]
+    build = getattr(optax, name) if library == "optax" else getattr(zerojax, f"fused_{name}")
+    tx = build(1e-3, weight_decay=0.01)
+    return optax.chain(optax.clip_by_global_norm(1.0), tx) if "clip" in optimizer else tx
+
+
+def lower(optimizer, library, shapes):
+    """`(state, grads) -> state` on flat lists. zerojax's goes through the pass that `wrap` runs."""
+    tx = transformation(optimizer, library)
+    grads = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    state, tree = jax.tree.flatten((grads, jax.eval_shape(tx.init, grads)))
+
+    def step(*flat):
+        params, opt_state = tree.unflatten(flat[: len(state)])
+        updates, opt_state = tx.update(list(flat[len(state) :]), opt_state, params)
+        return jax.tree.leaves((optax.apply_updates(params, updates), opt_state))
+
+    if library == "zerojax":
+        graph, devices = trace(step, state + grads), Devices.of(data_mesh(jax.devices()[:1]))
+        fuse(graph, devices, {x: Layout.of(x.shape, None, devices) for x in graph.inputs})
+    run = (lambda *flat: evaluate(graph, flat)) if library == "zerojax" else step
+    return jax.jit(lambda state, grads: run(*state, *grads), donate_argnums=0).lower(state, grads)
+
+
+def kernel_times(run):
+    """The milliseconds that each kernel of a call takes, as the mean of five calls."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    class Call(jax.stages.Wrapped):  # The profiler would trace a plain function.
+        def __call__(self):
+            return run(1)
+
+    _, calls = profiler.Cupti(finalize=False).measure(Call(), aggregate=False, iterations=5)()
+    return [statistics.mean(ms for _, ms in kernel) for kernel in zip(*calls)]
+
+
+def copy_bandwidth():
+    """GB/s, read plus written, of the faster of XLA's elementwise kernel and a plain copy."""
+    x = jax.random.normal(jax.random.key(0), (2**29,))
+    rates = []
+    for copy in (jax.jit(jnp.negative), jax.jit(jnp.copy)):
+
+        def run(calls, copy=copy):
+            for _ in range(calls):
+                y = copy(x)
+            y.block_until_ready()
+
+        run(2)
+        rates += [2 * x.nbytes / wall_ms(run) / 1e6 for _ in range(3)]
+    return max(rates)
+
+
+def runners(programs, shapes):
+    """For each program of one workload, `run(n)`. All update the same arrays."""
+    keys = iter(jax.random.split(jax.random.key(0), 2 * len(shapes)))
+    params, grads = ([jax.random.normal(next(keys), s) for s in shapes] for _ in range(2))
+    state = jax.tree.leaves((params, optax.adam(0.0).init(params)))
+
+    def runner(program):
+        def run(calls):
+            for _ in range(calls):
+                state[:] = program(state, grads)
+            state[0].block_until_ready()
+
+        run(2)
+        return run
+
+    return {key: runner(program.result()) for key, program in programs.items()}
+
+
+def compile_all(chosen, optimizers, on_gpu):
+    libraries = ["zerojax", "optax"] if on_gpu else ["zerojax", "zerojax, no wrap", "optax"]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        programs = {
+            workload: {
+                (optimizer, library): pool.submit(lower(optimizer, library, shapes).compile)
+                for optimizer in optimizers
+                for library in libraries
+            }
+            for workload, shapes in chosen.items()
+        }
+    return programs
+
+
+def measure(programs, chosen, on_gpu):
+    rows = {}
+    # Every wall time comes first, since the profiler slows launches for as long as it is attached.
+    for profile in [False, True][: 1 + on_gpu]:
+        for workload, shapes in chosen.items():
+            runs = runners(programs[workload], shapes)
+            rounds = [] if profile else [[wall_ms(run) for run in runs.values()] for _ in range(5)]
+            for i, ((optimizer, library), run) in enumerate(runs.items()):
+                names = {"workload": workload, "optimizer": optimizer, "library": library}
+                row = rows.setdefault((workload, optimizer, library), names)
+                if profile:
+                    times = kernel_times(run)
+                    row.update(device_ms=sum(times), launches=len(times))
+                else:
+                    row["wall_ms"] = statistics.median(times[i] for times in rounds)
+            del runs, run
+            progress(f"{'profiled' if profile else 'timed'} {workload}")
+    return list(rows.values())
+
+
+def main():
+    on_gpu = jax.default_backend() == "gpu"
+    known = workloads(on_gpu)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--workloads", nargs="+", choices=known, default=list(known))
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
+    args = parser.parse_args()
+    chosen = {name: known[name] for name in args.workloads}
+    result = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "skipped": {}}
+
+    # Started now, so that DeepSpeed builds its kernels while JAX compiles; it waits for its input.
+    command = [sys.executable, Path(__file__).with_name("kernels_torch.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    peers = subprocess.Popen(command, **pipes) if on_gpu else None
+    programs = compile_all(chosen, args.optimizers, on_gpu)
+    progress("compiled")
+    if peers:
+        peers.stdout.readline()  # Its build must not compete with the timings for the host.
+        result["copy_gb_per_s"] = copy_bandwidth()
+    rows = measure(programs, chosen, on_gpu)
+    if peers:
+        output, _ = peers.communicate(json.dumps([chosen, args.optimizers]))
+        answer = json.loads(output) if output else {"rows": [], "skipped": {"peers": "crashed"}}
+        rows, result["skipped"] = rows + answer["rows"], answer["skipped"]
+    else:
+        result["skipped"] = {"torch": "no GPU", "deepspeed": "no GPU"}
+
+    rows.sort(key=lambda r: (args.workloads.index(r["workload"]), r["optimizer"]))
+    for row in rows:
+        if "device_ms" in row:
+            least = OPTIMIZERS[row["optimizer"]][1] * sum(map(math.prod, chosen[row["workload"]]))
+            row["of_copy"] = least / row["device_ms"] / 1e6 / result["copy_gb_per_s"]
+        print(json.dumps({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()}))
+    print(json.dumps(result))
+    if args.json:
+        args.json.write_text(json.dumps(result | {"rows": rows}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
