@@ -1,0 +1,54 @@
+"""Say what becomes of each key of a config, and print the equivalent gin file.
+
+The output is itself a gin file: the account is in its comments. The exit status is 1 if the
+config would be refused.
+"""
+
+import argparse
+import json
+from typing import Any
+
+from zerojax import arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a DeepSpeed JSON file, a .gin file or a bundled config")
+    arguments.add_gin_params(parser)
+    parser.add_argument(
+        "--devices", type=arguments.count, help="also check the batch keys for this many devices"
+    )
+
+
+def _comment(text: str) -> None:
+    # Keys and values are the file's own text: none of it may leave the comment.
+    print("# " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text).rstrip())
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, default=lambda node: node.value)
+    return text if len(text) <= 24 else text[:21] + "..."
+
+
+def run(args: argparse.Namespace) -> None:
+    from zerojax.config import auto, load
+    from zerojax.config.account import APPLIED
+    from zerojax.config.build import effective
+
+    reading = load.read([args.file], args.gin_param, {})
+    rows = [(f"{e.key} = {_shown(e.value)}", e) for e in reading.account]
+    width = min(72, max((len(text) for text, _ in rows), default=0))
+    for text, entry in rows:
+        note = entry.note or ("as written" if entry.status == APPLIED else "")
+        _comment(f"{entry.line:>3}  {text:<{width}}  {entry.status:<11}  {note}")
+    config = reading.config(args.file)
+    if args.devices:
+        sizes = config.batch_sizes(args.devices)
+        _comment("{} rows an update = {} x {} micro-batches x ".format(*sizes) + str(args.devices))
+    if config.missing:
+        print()
+        _comment('These are "auto". Define them here, or pass them to load_config:')
+        for name in config.missing:
+            _comment(f"{name} = {auto.TRAINER_DEFAULTS.get(name, config.train.steps)!r}")
+    print()
+    for binding in effective(reading.bindings):
+        print(binding)

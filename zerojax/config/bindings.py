@@ -1,0 +1,78 @@
+"""What both readers produce: assignments that remember where they were written."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from zerojax.errors import ConfigError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Macro:
+    """`%name`. One that is in `auto.NAMES` may stay undefined until its value is needed."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """`@scope/target()`."""
+
+    target: str
+    scope: str = ""
+    called: bool = True
+
+    def __repr__(self) -> str:
+        return f"@{scoped(self.scope, self.target)}{'()' * self.called}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """`scope/target.name = value`, or with no target the definition of the macro `name`.
+
+    Attributes:
+      where: How an error about it begins: the file, the line and the key as the user wrote it.
+    """
+
+    target: str
+    name: str
+    value: Any
+    where: str
+    scope: str = ""
+
+    @property
+    def key(self) -> str:
+        return scoped(self.scope, f"{self.target}.{self.name}" if self.target else self.name)
+
+    def __str__(self) -> str:
+        return f"{self.key} = {self.value!r}"
+
+
+def scoped(scope: str, name: str) -> str:
+    return f"{scope}/{name}" if scope else name
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_BYTES:
+        raise ConfigError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a config file.")
+    if "\0" in text:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def too_deep(where: str) -> ConfigError:
+    return ConfigError(f"{where}: values nest more than {MAX_DEPTH} levels deep. Flatten them.")

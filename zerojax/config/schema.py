@@ -1,0 +1,205 @@
+"""`Config`: everything that a file can say, and what `wrap` asks of it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import optax
+
+from zerojax.config import auto, recipes
+from zerojax.config.bindings import Macro
+from zerojax.config.recipes import Optimizer, Scheduler
+from zerojax.config.sections import Bench, Monitors, Profiler, Train, at_least
+from zerojax.config.signatures import conform, describe
+from zerojax.errors import ConfigError, suggestion
+from zerojax.options import Options
+
+_OPTIONS = {field.name: field.default for field in dataclasses.fields(Options)}
+# What only a step with a gradient can use. An evaluation step runs with their defaults.
+_FOR_TRAINING = ("clip_norm", "remat", "saved_activations", "microbatches", "skip_nonfinite")
+
+
+class BatchSizes(NamedTuple):
+    train_batch_size: int
+    train_micro_batch_size_per_gpu: int
+    gradient_accumulation_steps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A training job's settings. Each keyword of `wrap` is an attribute too: `config.stage`.
+
+    Attributes:
+      options: The keywords for `wrap` that the config sets.
+      batch_size: Rows in one update, over all devices.
+      micro_batch_size: Rows that one device takes in one pass.
+      model: For `train` and `bench`: a `GPTConfig`, a `LlamaConfig`, or a name or folder.
+      extras: The keywords bound to each of the caller's own configurables.
+      source: The files that it was read from.
+    """
+
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    batch_size: int | None = None
+    micro_batch_size: int | None = None
+    optimizer: Optimizer | None = None
+    scheduler: Scheduler | None = None
+    model: Any = None
+    monitors: Monitors = dataclasses.field(default_factory=Monitors)
+    profiler: Profiler = dataclasses.field(default_factory=Profiler)
+    train: Train = dataclasses.field(default_factory=Train)
+    bench: Bench = dataclasses.field(default_factory=Bench)
+    extras: Mapping[Callable[..., Any], dict[str, Any]] = dataclasses.field(default_factory=dict)
+    source: str = dataclasses.field(default="The config", compare=False)
+    _built: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "batch_size", "micro_batch_size")
+        known = {k: v for k, v in self.options.items() if not isinstance(v, Macro)}
+        Options.from_keywords(_consistent(known))
+        for recipe in (self.optimizer, self.scheduler):
+            if recipe and not auto.missing(recipe.params.values()):
+                recipes.check(recipe)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OPTIONS:
+            raise AttributeError(f"Config has no {name!r}. {suggestion(name, _OPTIONS)}")
+        auto.require([self.options.get(name)], self.source)
+        return self.options.get(name, _OPTIONS[name])
+
+    @property
+    def missing(self) -> list[str]:
+        """The "auto" values that have not been filled."""
+        params = [recipe.params for recipe in (self.optimizer, self.scheduler) if recipe]
+        return auto.missing(value for part in (self.options, *params) for value in part.values())
+
+    def fill(self, **keywords: Any) -> "Config":
+        """A copy with "auto" values replaced. Keywords for values that are set do nothing."""
+        values = auto.canonical(keywords)
+        for name in values.keys() - auto.NAMES:
+            raise ConfigError(f'{name} is no "auto" value. {suggestion(name, auto.NAMES)}')
+
+        def filled(part: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                k: values.get(v.name, v) if isinstance(v, Macro) else v for k, v in part.items()
+            }
+
+        def remade(recipe: Any) -> Any:
+            return recipe and type(recipe)(recipe.type, _conformed(recipe, filled(recipe.params)))
+
+        optimizer, scheduler = remade(self.optimizer), remade(self.scheduler)
+        return dataclasses.replace(
+            self, options=filled(self.options), optimizer=optimizer, scheduler=scheduler
+        )
+
+    def keywords(self, configurable: Callable[..., Any]) -> dict[str, Any]:
+        """What the files bind to one of the `configurables` that `load_config` was given."""
+        if configurable not in self.extras:
+            raise ConfigError(f"Pass load_config(..., configurables=[{configurable.__name__}]).")
+        return dict(self.extras[configurable])
+
+    def make_optimizer(self, decay_mask: Any = None) -> optax.GradientTransformation:
+        """The optimizer with its schedule. As in DeepSpeed, every parameter decays by default."""
+        if self.optimizer is None:
+            schedule = ", with config.make_schedule() as its rate" * bool(self.scheduler)
+            raise ConfigError(f"{self.source} names no optimizer. Build your own{schedule}.")
+        params = [recipe.params for recipe in (self.optimizer, self.scheduler) if recipe]
+        auto.require((value for part in params for value in part.values()), self.source)
+        self._built.update(("optimizer", "scheduler"))
+        return recipes.make_optimizer(self.optimizer, self.scheduler, decay_mask)
+
+    def make_schedule(self, lr: float | None = None) -> optax.Schedule:
+        """The learning rate by count of updates. `lr` stands in for the optimizer's."""
+        schedule = self._schedule(lr)
+        self._built.add("scheduler")
+        return schedule
+
+    def _schedule(self, lr: float | None = None) -> optax.Schedule:
+        lr = self.optimizer.lr if lr is None and self.optimizer else lr
+        auto.require([lr, *(self.scheduler.params.values() if self.scheduler else ())], self.source)
+        if self.scheduler:
+            return recipes.make_schedule(self.scheduler, lr)
+        if lr is None:
+            raise ConfigError(f"{self.source} names neither a scheduler nor an optimizer.")
+        return optax.constant_schedule(lr)
+
+    def without_optimizer(self) -> "Config":
+        """A copy for a step that brings its own optimizer and schedule."""
+        return dataclasses.replace(self, optimizer=None, scheduler=None)
+
+    def batch_sizes(self, devices: int, rows: int | None = None) -> BatchSizes:
+        """Solves batch = micro-batch x accumulation x devices, and checks the real `rows`."""
+        whole, micro, passes = (
+            self.batch_size,
+            self.micro_batch_size,
+            self.options.get("microbatches"),
+        )
+        terms = zip(("batch size", "micro-batch size", "accumulation"), (whole, micro, passes))
+        said = " and ".join(f"{name} {value}" for name, value in terms if value) or "no batch size"
+        said = f"{self.source} gives {said}"
+        if whole is None and micro and (passes or rows is None):
+            whole = micro * (passes or 1) * devices
+        whole = whole or rows
+        if whole is None:
+            raise ConfigError(f"{said}. Set train_batch_size, or Config.batch_size in gin.")
+        if rows not in (None, whole):
+            raise ConfigError(
+                f"{said}, which on {devices} devices is {whole} rows an update, but the batch has "
+                f"{rows}. Pass the whole batch of one update, or change the config."
+            )
+        passes = passes or (max(1, whole // (micro * devices)) if micro else 1)
+        micro = micro or max(1, whole // (passes * devices))
+        if whole != micro * passes * devices:
+            raise ConfigError(
+                f"{said}, but {whole} rows are not micro-batch size x accumulation x {devices} "
+                f"devices. {micro} x {passes} x {devices} = {micro * passes * devices} would be."
+            )
+        return BatchSizes(whole, micro, passes)
+
+    def wrap_keywords(self, **explicit: Any) -> dict[str, Any]:
+        """The keywords for `wrap`: the config's, under the caller's own."""
+        keywords = {**self.options, **explicit}
+        auto.require(keywords.values(), self.source)
+        return _consistent(keywords) | explicit
+
+    def for_step(self, rows: int | None, devices: int, trains: bool) -> dict[str, Any]:
+        """Checks a step that is about to compile, and returns the keywords that depend on it."""
+        if not trains:
+            return {name: _OPTIONS[name] for name in _FOR_TRAINING}
+        for name, maker in (("optimizer", "make_optimizer"), ("scheduler", "make_schedule")):
+            if (recipe := getattr(self, name)) and name not in self._built:
+                raise ConfigError(
+                    f"{self.source} sets the {name} {recipe.type}, which this step does not use. "
+                    f"Build it with config.{maker}(), or keep your own and pass "
+                    "config.without_optimizer()."
+                )
+        if rows is None or not (self.batch_size or self.micro_batch_size):
+            return {}
+        return {"microbatches": self.batch_sizes(devices, rows).gradient_accumulation_steps}
+
+    def watch(self, step: Any, **keywords: Any) -> Any:
+        """What runs the config's monitors and profiler around `step`, or None if it has neither."""
+        if not self.monitors.enabled and self.profiler.step is None:
+            return None
+        from zerojax.watch import Watch
+
+        return Watch(step, self.monitors, self.profiler, self._known_schedule, **keywords)
+
+    def _known_schedule(self) -> optax.Schedule | None:
+        known = "scheduler" in self._built and self.optimizer is not None
+        return self._schedule() if known else None
+
+
+def _consistent(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Files keep their fp16 settings when fp16 is off, as DeepSpeed's do."""
+    fp16 = keywords.get("precision") == "fp16"
+    return {name: value for name, value in keywords.items() if fp16 or name != "loss_scale"}
+
+
+def _conformed(recipe: Optimizer | Scheduler, params: dict[str, Any]) -> dict[str, Any]:
+    for name, value in params.items():
+        hint = recipes.recipe_parameters(recipe.type)[name].hint
+        try:
+            params[name] = value if isinstance(value, Macro) else conform(value, hint)
+        except TypeError:
+            raise ConfigError(f"{name}={value!r} is not valid. Use {describe(hint)}.") from None
+    return params

@@ -1,0 +1,121 @@
+"""The parts of a config that lie outside `wrap`'s options. `docs/configs.md` lists them all."""
+
+import dataclasses
+from typing import Any, Literal
+
+from zerojax.errors import ConfigError
+
+
+def at_least(least: int, owner: Any, *names: str) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        if value is not None and (type(value) is not int or value < least):
+            raise ConfigError(f"{name}={value!r} is not valid. Use an integer of {least} or more.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Monitors:
+    """Where each step's loss, learning rate, loss scale, gradient norm and throughput go.
+
+    Attributes:
+      print_every: Steps between lines on the console.
+      tensorboard: A folder for event files.
+      csv: A file that gets one row a step.
+      wandb_project: Turns Weights & Biases on.
+    """
+
+    print_every: int | None = None
+    tensorboard: str | None = None
+    csv: str | None = None
+    wandb_project: str | None = None
+    wandb_team: str | None = None
+    wandb_group: str | None = None
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "print_every")
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.print_every or self.tensorboard or self.csv or self.wandb_project)
+
+
+@dataclasses.dataclass(frozen=True)
+class Profiler:
+    """A profile of one training step.
+
+    Attributes:
+      step: How many steps run before it. None turns the profiler off.
+      depth: Levels of modules to list; None for all.
+      top: How many of the costliest modules to name at each depth.
+      detailed: Whether to list every module.
+      memory: Whether to add `step.report`.
+      output: A file to write to, in place of the console.
+      trace: A folder in which to keep the trace, for XProf or Perfetto.
+    """
+
+    step: int | None = None
+    depth: int | None = None
+    top: int = 1
+    detailed: bool = True
+    memory: bool = False
+    output: str | None = None
+    trace: str | None = None
+
+    def __post_init__(self) -> None:
+        at_least(0, self, "step", "depth", "top")
+
+
+@dataclasses.dataclass(frozen=True)
+class Train:
+    """The settings of `zerojax train`. Most are also flags, which `--help` explains."""
+
+    data: str | tuple[str, ...] = ()
+    eval_data: str | tuple[str, ...] = ()
+    text_key: str = "text"
+    tokenizer: str | None = None
+    from_scratch: bool = False
+    sequence_length: int | None = None
+    steps: int = 1000
+    output: str | None = None
+    save_every: int = 500
+    keep: int | None = 3
+    eval_every: int = 500
+    eval_batches: int = 50
+    export_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "sequence_length", "steps", "save_every", "keep")
+        at_least(1, self, "eval_every", "eval_batches")
+        at_least(0, self, "seed")
+        for name in ("data", "eval_data"):
+            if isinstance(path := getattr(self, name), str):
+                object.__setattr__(self, name, (path,))
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    """The settings of `zerojax bench`.
+
+    Attributes:
+      stages: By default `wrap.stage` if the config sets it, and otherwise all four.
+      steps: Timed steps at each stage.
+      warmup: Steps before them. The first one compiles.
+      rows_per_device: Rows in each micro-batch, when the config gives no batch size.
+      cpu_devices: How many to simulate on a machine with only a CPU.
+      peak_tflops: Of one device, for hardware whose peak zerojax does not know.
+    """
+
+    stages: tuple[Literal[0, 1, 2, 3], ...] = ()
+    steps: int = 20
+    warmup: int = 3
+    rows_per_device: int = 4
+    cpu_devices: int = 4
+    peak_tflops: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "steps", "warmup", "rows_per_device", "cpu_devices")
+        at_least(0, self, "seed")
+        if self.peak_tflops is not None and self.peak_tflops <= 0:
+            raise ConfigError(f"peak_tflops={self.peak_tflops} is not valid. Use a number over 0.")
