@@ -29,6 +29,8 @@ def stop(reason: str, status: int = 1) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
+    if not jax.distributed.is_initialized():
+        os._exit(status)
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         if status != BYSTANDER:
             service.post(f"failed/{service.rank()}", reason)

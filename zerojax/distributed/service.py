@@ -47,8 +47,8 @@ class Channel:
     """Rounds in which each process gives a JSON value and gets everyone's. For one thread."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
-        self._round = 0
+        self.name = name
+        self.rounds = 0
 
     def exchange(self, value: Any) -> list[Any]:
         count, index = jax.process_count(), jax.process_index()
@@ -56,8 +56,8 @@ class Channel:
             return [value]
         # Two folders take turns, so the service's memory does not grow with the steps. Nobody
         # writes to one again before everyone has read it and reached the next round's barrier.
-        self._round += 1
-        folder = f"{self._name}/{self._round % 2}"
+        self.rounds += 1
+        folder = f"{self.name}/{self.rounds % 2}"
         post(f"{folder}/{index}", json.dumps(value))
         barrier(folder)
         found = posted(folder)

@@ -1,0 +1,289 @@
+"""`Checkpointer`: saves a state in the background, and restores it on any devices."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+from jax import lax
+
+from zerojax.checkpoint import contents, storage, values
+from zerojax.checkpoint.background import CALLERS, Save
+from zerojax.checkpoint.errors import on_all_processes
+from zerojax.checkpoint.folder import Folder, Saved
+from zerojax.checkpoint.manifest import Entry, Manifest
+from zerojax.checkpoint.shards import Destination, is_array
+from zerojax.checkpoint.tree import Named, Path, Tree
+from zerojax.distributed import guard
+from zerojax.distributed.job import Preemption
+from zerojax.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from zerojax.step import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointInfo:
+    """What `restore` found besides the state.
+
+    Attributes:
+      number: The checkpoint's number.
+      client_state: What this process passed to `save`. If the number of processes has changed,
+        what process 0 passed.
+      client_states: What each process passed, or just one value if all passed the same.
+    """
+
+    number: int
+    client_state: Any
+    client_states: tuple[Any, ...]
+
+
+def _integer(name: str, value: Any, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and least <= operator.index(value) < 2**63:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise CheckpointError(f"{name}={value!r:.60} is not valid. Use an integer of {least} or more.")
+
+
+class Checkpointer:
+    """The numbered checkpoints in one folder. With several processes, all make the same calls.
+
+    Args:
+      directory: A local folder, which all hosts must share, or a `gs://` URL.
+      train_step: The wrapped step, whose loss scale and counters are saved and restored too.
+      keep: How many of the newest checkpoints to keep. By default, all.
+    """
+
+    def __init__(
+        self,
+        directory: os.PathLike[str] | str,
+        *,
+        train_step: Step | None = None,
+        keep: int | None = None,
+    ) -> None:
+        if train_step is not None and not hasattr(train_step, "own_state"):
+            raise CheckpointError("train_step must be what zerojax.wrap returned, or None.")
+        self._folder = Folder(directory)
+        self._keep = keep if keep is None else _integer("keep", keep, 1)
+        self._step = train_step
+        self._write_tree = storage.tree_writer()
+        self._save: Save | None = None
+        self._watched: Step | None = None
+        self._preemption = Preemption()
+        # Roles outlive the step that knew them: a restored state may be saved again at once.
+        self._restored: dict[Path, Entry] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def numbers(self) -> list[int]:
+        """The numbers of the checkpoints, ascending, once a save under way has ended."""
+        self.wait()
+        return sorted({saved.number for saved in self._folder.saved()})
+
+    def wait(self) -> None:
+        """Returns once the last save is durable. Raises `CheckpointError` if it failed."""
+        try:
+            if self._save is not None:
+                self._save.wait()
+        finally:
+            if self._watched is not None:
+                self._watched.watchers.remove(self._raise_failure)
+                self._watched = None
+
+    def close(self) -> None:
+        """Waits for the last save, and gives SIGTERM back."""
+        try:
+            self.wait()
+        finally:
+            self._preemption.close()
+
+    def preempted(self) -> bool:
+        """Whether to save and stop, because a process got SIGTERM since the first call of this.
+
+        Call it once per step. It turns True at the same call in every process, and waits for
+        nothing until then.
+        """
+        self._raise_failure()
+        return self._preemption.poll()
+
+    def _raise_failure(self) -> None:
+        if self._save is not None and self._save.error is not None:
+            self._save.wait()
+
+    def save(
+        self,
+        number: int,
+        state: Any,
+        *,
+        client_state: Any = None,
+        trainable_only: bool | Callable[[str], bool] = False,
+        allow_older: bool = False,
+    ) -> None:
+        """Copies `state` to the host and writes it in the background, after any earlier save.
+
+        Args:
+          number: Usually the count of steps. A checkpoint of that number is replaced.
+          state: Any pytree, with or without NNX objects.
+          client_state: Small values of your own, such as a position in the data.
+          trainable_only: Whether to leave out the frozen weights, which `restore` must then be
+            given. Or a function that tells from a weight's dotted name whether it is trained.
+          allow_older: Whether `number` may be below that of the newest checkpoint.
+        """
+        self.wait()
+        number = _integer("number", number, 0)
+        tree = Tree(state)
+        leaves = contents.data_leaves(tree)
+        guard.agree(f"save({number}) to {self._folder.path}", CheckpointError)
+        with on_all_processes(CALLERS, f"Saving checkpoint {number}"):
+            entries = [contents.describe(leaf) for leaf in leaves]
+            client = values.encode(client_state, "client_state")
+        shapes = ", ".join(f"{entry.name}: {entry.dtype}{list(entry.shape)}" for entry in entries)
+        guard.agree(f"a save of {shapes}", CheckpointError)
+
+        step = self._step or _step_of(leaves)
+        self._add_roles(step, leaves, entries)
+        contents.mark_weights(tree, leaves, entries)
+        if trainable_only:
+            trainable = trainable_only if callable(trainable_only) else None
+            contents.leave_out_frozen(leaves, entries, trainable)
+        written = {leaf: entry for leaf, entry in zip(leaves, entries) if contents.has_data(entry)}
+        if not written:
+            raise CheckpointError("The state has no arrays to save.")
+        outline = storage.assign_keys(jax.tree.map(written.get, tree.outline), [*written.values()])
+
+        clients = CALLERS.exchange(client)
+        own = values.encode(step.own_state() if step else {}, "The step's own state")
+        manifest = Manifest(
+            entries, own, clients if any(c != client for c in clients) else [client]
+        )
+        arrays = [(entry, leaf.value) for leaf, entry in written.items()]
+        save = Save(self._folder, number, self._keep, manifest)
+        save.start(arrays, lambda path: self._write_tree(path, outline), allow_older)
+        self._save, self._watched = save, step
+        if step is not None:
+            step.watchers.append(self._raise_failure)
+
+    def _add_roles(
+        self, step: Step | None, leaves: Sequence[Named], entries: Sequence[Entry]
+    ) -> None:
+        roles = step.roles_of([leaf.value for leaf in leaves]) if step else [None] * len(leaves)
+        mixed = step is not None and step.options.precision is not None
+        for entry, role in zip(entries, roles):
+            if known := self._restored.get(entry.path):
+                entry.role, entry.master = known.role, known.master
+            if role is not None:
+                entry.role, entry.master = role.role, entry.master or role.promoted
+            # After a resume the masters arrive in fp32, and the step has nothing to promote.
+            entry.master = entry.dtype == "float32" and (entry.master or mixed)
+
+    def restore(
+        self,
+        state: Any,
+        number: int | None = None,
+        *,
+        weights_only: bool = False,
+        subtree: str | None = None,
+    ) -> tuple[Any, CheckpointInfo]:
+        """Reads a checkpoint into new leaves that live where those of `state` do.
+
+        NNX objects are updated in place, once everything has been read and checked.
+
+        Args:
+          state: A state like the saved one: live, or with `jax.ShapeDtypeStruct` leaves.
+          number: Which checkpoint. By default the newest sound one, with a warning that names
+            any damaged ones after it.
+          weights_only: Whether to keep the optimizer state, counters and keys of `state`.
+          subtree: The dotted name of the part of the saved state that `state` stands for.
+
+        Raises:
+          NoCheckpointError: There is nothing to restore.
+          DamagedCheckpointError: The checkpoint of that number is damaged, or all are.
+          CheckpointError: The checkpoint does not fit `state`.
+        """
+        self.wait()
+        Save.join_all(self._folder)
+        number = number if number is None else _integer("number", number, 0)
+        guard.agree(f"restore({number}) from {self._folder.path}", CheckpointError)
+        with on_all_processes(CALLERS, f"Listing {self._folder.path}"):
+            found = [dataclasses.astuple(saved) for saved in self._folder.saved()]
+        found = [Saved(*saved) for saved in CALLERS.exchange(found)[0]]
+
+        tree = Tree(state)
+        step = self._step or _step_of(tree.leaves)
+        is_whole = not (weights_only or subtree)
+
+        def read(saved: Saved) -> tuple[int, Manifest, dict[Named, Any]]:
+            doing = f"Restoring checkpoint {saved.number}"
+            with on_all_processes(CALLERS, doing):
+                reader = storage.Reader(self._folder.path / saved.name)
+                entries = contents.under(reader.manifest.entries, subtree, reader.where)
+                masters = step is not None and step.options.precision is not None
+                pairs = contents.match(tree, entries, weights_only, masters, reader.where)
+                if is_whole and step is None:
+                    _check_nothing_is_lost(reader)
+            with on_all_processes(CALLERS, doing):
+                contents.check_base(pairs, reader.where)
+                restored = _read(reader, pairs, step.mesh if step else None)
+            return saved.number, reader.manifest, restored
+
+        number, manifest, restored = self._folder.first_sound(found, number, read)
+        if is_whole and step is not None:
+            step.set_own_state(values.decode(manifest.step_state))
+        if not subtree:
+            self._restored = {entry.path: entry for entry in manifest.entries}
+        clients = tuple(values.decode(manifest.client_states))
+        mine = clients[jax.process_index() if len(clients) == jax.process_count() else 0]
+        state = tree.rebuild([restored.get(leaf, leaf.value) for leaf in tree.leaves])
+        return state, CheckpointInfo(number, mine, clients)
+
+
+def _step_of(leaves: Sequence[Named]) -> Step | None:
+    # A program that has wrapped no step, such as an export, need not load the compiler.
+    steps = sys.modules.get("zerojax.step")
+    return steps and steps.step_of([leaf.value for leaf in leaves if is_array(leaf.value)])
+
+
+def _check_nothing_is_lost(reader: storage.Reader) -> None:
+    if any("scale" in name for name in values.decode(reader.manifest.step_state)):
+        raise CheckpointError(
+            f"{reader.where} holds a loss scale, which a resumed run needs. Pass train_step= to "
+            "Checkpointer, or restore with weights_only=True."
+        )
+
+
+def _read(reader: storage.Reader, pairs: dict[Named, Entry], mesh: Any) -> dict[Named, Any]:
+    restored = {leaf: values.decode(e.value) for leaf, e in pairs.items() if e.dtype is None}
+    arrays = {leaf: entry for leaf, entry in pairs.items() if entry.dtype and not entry.base}
+    wanted = (
+        (entry, Destination(leaf.value, entry.data_shape, entry.data_dtype, mesh))
+        for leaf, entry in arrays.items()
+    )
+    for leaf, (entry, destination) in zip(arrays, reader.fill(wanted)):
+        restored[leaf] = destination.leaf(functools.partial(_retype, entry))
+    return restored
+
+
+def _retype(entry: Entry, data: jax.Array) -> jax.Array:
+    if entry.random:
+        return jax.random.wrap_key_data(data, impl=entry.random[0])
+    if entry.weak_type and data.sharding.memory_kind != "pinned_host":
+        # A weak float32 times a bfloat16 is a bfloat16; a strong one would change the step's maths.
+        return lax.convert_element_type_p.bind(
+            data, new_dtype=data.dtype, weak_type=True, sharding=None
+        )
+    return data

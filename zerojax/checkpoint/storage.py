@@ -1,0 +1,246 @@
+"""The adapter to Orbax, and to TensorStore under it.
+
+Orbax lays a checkpoint out and describes its tree. Its array handler cannot write uneven shards,
+stores no checksum, and loses a save that outlives the main thread, so the same Zarr arrays are
+written here, with a CRC-32C on every chunk. A reader checks whole chunks whichever boxes it wants,
+so the checksums hold under any layout, and for plain Orbax too.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import tensorstore as ts
+from etils import epath
+
+from zerojax.checkpoint import manifest
+from zerojax.checkpoint.errors import DamagedCheckpointError, cause
+from zerojax.checkpoint.manifest import Entry
+from zerojax.checkpoint.shards import Destination, Shape, Snapshot
+
+_STATE = "state"
+# Stores can only be merged if they share a context.
+_CONTEXT = ts.Context()
+_CHUNK_BYTES = 2**22
+_BYTES_IN_FLIGHT = 2**25
+# Orbax's settings. Stores can only be merged if all have the same.
+_OCDBT = {
+    "max_inline_value_bytes": 1024,
+    "max_decoded_node_bytes": 100_000_000,
+    "manifest_kind": "single",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """What Orbax sees in the place of an array."""
+
+    shape: Shape
+    dtype: np.dtype
+
+
+def assign_keys(outline: Any, entries: Sequence[Entry]) -> Any:
+    """Sets the entries' keys, and returns the outline, whose leaves they are, for Orbax.
+
+    Orbax joins a path with dots, so `"a.b"` would take the data of `b` under `a`. If that or a
+    clash with Zarr's own names could happen, the keys of dicts are percent-encoded.
+    """
+    names = [entry.name for entry in entries]
+    clash = len(set(names)) < len(names) or any(
+        "" in entry.path or {"", ".", "..", "c", "zarr.json"} & {*entry.name.split("/")[1:]}
+        for entry in entries
+    )
+    clash = clash or any(name.startswith("/") for name in names)
+    escapes = str.maketrans({"%": "%25", ".": "%2E", "/": "%2F"})
+
+    def convert(node: Any, path: tuple[str, ...]) -> Any:
+        if isinstance(node, dict):
+            labels = [key.translate(escapes) or "%" if clash else key for key in node]
+            return {key: convert(x, (*path, key)) for key, x in zip(labels, node.values())}
+        if isinstance(node, list):
+            return [convert(x, (*path, str(index))) for index, x in enumerate(node)]
+        if node is None:
+            return None
+        node.key = ".".join(path)
+        return Slot(node.data_shape, node.data_dtype)
+
+    return convert({"value": outline} if isinstance(outline, Entry) else outline, ())
+
+
+class _Slots:
+    """An Orbax leaf handler that leaves the writing to `write_arrays`."""
+
+    def __init__(self, context: Any) -> None:
+        pass
+
+    async def serialize(self, params: Any, context: Any) -> Awaitable[None]:
+        async def make_store() -> None:
+            # Orbax logs a warning if it finds none to merge.
+            folder = await context.parent_dir.await_creation()
+            (folder / "ocdbt.process_0").mkdir(exist_ok=True)
+
+        return make_store()
+
+
+def tree_writer() -> Callable[[epath.Path, Any], None]:
+    """A function, for all processes to call, that makes an Orbax checkpoint with no data yet."""
+    # Here, since an export need not pay the second that the import takes.
+    from orbax.checkpoint import v1 as ocp
+    from orbax.checkpoint.experimental.v1._src.serialization import registry
+
+    leaves: Any = registry.StandardLeafHandlerRegistry()
+    leaves.add(Slot, Slot, _Slots, secondary_typestrs=["np.ndarray"])
+
+    class Trees:
+        # Not a subclass: Orbax records the handler's class, and must find it again without us.
+        def __new__(cls) -> Any:
+            return ocp.handlers.PyTreeHandler(leaf_handler_registry=leaves)
+
+    def write(path: epath.Path, outline: Any) -> None:
+        context = ocp.Context()
+        handlers: Any = ocp.handlers.local_registry(include_global_registry=False)
+        context.checkpointables.registry = handlers.add(Trees, checkpointable_name=_STATE)
+        context.array.saving.array_metadata_store = None
+        with context:
+            ocp.save_checkpointables(path, {_STATE: outline})
+
+    return write
+
+
+def _store(folder: epath.Path, **spec: Any) -> ts.KvStore:
+    if "://" in str(folder):
+        bucket, _, path = str(folder).removeprefix("gs://").partition("/")
+        base = {"driver": "gcs", "bucket": bucket, "path": f"{path}/"}
+    else:
+        base = {"driver": "file", "path": f"{folder}/"}
+    spec = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index", **spec}
+    context = ts.Context({"cache_pool#index": {"total_bytes_limit": 2**24}}, parent=_CONTEXT)
+    return ts.KvStore.open(spec, context=context).result()
+
+
+def _process_store(folder: epath.Path, process: int) -> ts.KvStore:
+    return _store(folder / _STATE / f"ocdbt.process_{process}", config=_OCDBT, assume_config=True)
+
+
+def _chunk_shape(shape: Shape, grid: Shape, itemsize: int) -> list[int]:
+    """Chunks of a few megabytes, each inside one shard, so that no two processes write to one."""
+    chunk = list(map(min, shape, grid))
+    for axis, size in enumerate(chunk):
+        parts = min(math.prod(chunk) * itemsize // _CHUNK_BYTES, size)
+        if size < shape[axis]:
+            parts = next((count for count in range(parts, 0, -1) if size % count == 0), 1)
+        chunk[axis] = -(-size // max(parts, 1))
+    return chunk
+
+
+def write_arrays(folder: epath.Path, snapshots: Iterable[tuple[Entry, Snapshot]]) -> None:
+    """Writes this process's boxes, and returns when they are on the disk."""
+    process = jax.process_index()
+    store = _process_store(folder, process)
+    transaction, pending, committing = ts.Transaction(), 0, None
+    for entry, snapshot in snapshots:
+        shape, dtype = entry.data_shape, entry.data_dtype
+        chunk = _chunk_shape(shape, snapshot.grid, dtype.itemsize)
+        metadata = {
+            "shape": shape,
+            "data_type": dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
+            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, "crc32c"],
+        }
+        array = ts.open(
+            {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True},
+            kvstore=store / f"{entry.key}/",
+            transaction=transaction,
+            create=process == 0,
+            open=process != 0,
+            assume_metadata=process != 0,
+        ).result()
+        for box, values in snapshot.drain():
+            array[box].write(values, can_reference_source_data_indefinitely=True).result()
+            pending += values.nbytes
+        # Small leaves share a commit, and so an fsync. One commit runs while the next is filled.
+        if pending >= _BYTES_IN_FLIGHT:
+            if committing is not None:
+                committing.result()
+            transaction, pending, committing = ts.Transaction(), 0, transaction.commit_async()
+    if committing is not None:
+        committing.result()
+    transaction.commit_sync()
+
+
+def merge_arrays(folder: epath.Path) -> None:
+    """Makes one index of what every process has written. No data is copied."""
+    with ts.Transaction(atomic=True) as transaction:
+        whole = _store(folder / _STATE, config=_OCDBT, assume_config=True)
+        whole = whole.with_transaction(transaction)
+        stores = [_process_store(folder, process) for process in range(jax.process_count())]
+        for copy in [store.experimental_copy_range_to(whole) for store in stores]:
+            copy.result()
+
+
+class Reader:
+    """One committed checkpoint. Whatever cannot be read raises `DamagedCheckpointError`."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self.where = f"Checkpoint {folder}"
+        with self._reading(manifest.FILE):
+            raw = (folder / manifest.FILE).read_bytes()
+            self._store = _store(folder / _STATE)
+        self.manifest = manifest.Manifest.from_bytes(raw, self.where)
+
+    @contextlib.contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            raise DamagedCheckpointError(
+                f"{self.where} is damaged: cannot read {what} ({cause(error)})."
+            ) from error
+
+    def fill(
+        self, wanted: Iterable[tuple[Entry, Destination]]
+    ) -> Iterator[tuple[Entry, Destination]]:
+        """Yields each destination once it is filled, while reading a little ahead."""
+        queue: collections.deque[tuple[Entry, Destination, list[Any]]] = collections.deque()
+        pending = 0
+
+        def oldest() -> tuple[Entry, Destination]:
+            nonlocal pending
+            entry, destination, reads = queue.popleft()
+            pending -= destination.nbytes
+            with self._reading(entry.name):
+                for read in reads:
+                    read.result()
+            return entry, destination
+
+        for entry, destination in wanted:
+            with self._reading(entry.name):
+                queue.append((entry, destination, self._start(entry, destination)))
+            pending += destination.nbytes
+            while pending > _BYTES_IN_FLIGHT:
+                yield oldest()
+        while queue:
+            yield oldest()
+
+    def _start(self, entry: Entry, destination: Destination) -> list[Any]:
+        if not destination.boxes:
+            return []
+        # By default a chunk that has gone missing would read as zeros.
+        spec = {"driver": "zarr3", "fill_missing_data_reads": False, "recheck_cached_data": False}
+        array = ts.open(
+            {**spec, "recheck_cached_metadata": False},
+            kvstore=self._store / f"{entry.key}/",
+            shape=entry.data_shape,
+            dtype=entry.data_dtype,
+            read=True,
+        ).result()
+        with ts.Batch() as batch:  # Boxes that share a chunk read it once.
+            return [
+                ts.array(buffer, copy=False, write=True).write(array[box], batch=batch)
+                for box, buffer in destination.boxes
+            ]
