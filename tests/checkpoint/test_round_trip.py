@@ -21,7 +21,7 @@ from orbax.checkpoint import v1 as ocp
 import zerojax
 from zerojax import CheckpointError
 from zerojax.checkpoint import storage, values
-from zerojax.padded import Padded
+from zerojax.padded import Leaf, Padded
 
 
 def round_trip(directory, state, like, **options):
@@ -38,7 +38,15 @@ def awkward(seed):
         "masked": optax.masked(optax.adam(0.1), {"w": True, "b": False}).init(params),
         "dtypes": [
             jnp.asarray(rng.integers(1, 8, 5), dtype)
-            for dtype in ("bfloat16", "float16", "float8_e4m3fn", "int8", "bool", "complex64")
+            for dtype in (
+                "bfloat16",
+                "float16",
+                "float8_e4m3fn",
+                "int4",
+                "int8",
+                "bool",
+                "complex64",
+            )
         ],
         "keys": (jax.random.key(seed), jax.random.split(jax.random.key(seed, impl="rbg"), 3)),
         "numpy": (rng.random((2, 3)).T, np.int64(2**40 + seed), np.array(seed)),
@@ -110,6 +118,42 @@ def test_an_abstract_state_is_born_sharded(tmp_path):
     assert restored["odd"].addressable_shards[0].data.size < 257 * 129 / 7
 
 
+def test_explicit_meshes_and_donated_leaves_say_where_to_restore(tmp_path):
+    mesh = jax.make_mesh((2, 4), ("data", "model"))
+    with jax.set_mesh(mesh), zerojax.Checkpointer(tmp_path) as checkpoints:
+
+        def make(seed):
+            return {
+                "w": jax.device_put(jnp.full((4, 8), seed / 2), jax.P(None, "model")),
+                "base": jax.device_put(jnp.arange(8.0), jax.P("data")),
+                "keys": jax.device_put(jax.random.split(jax.random.key(seed), 4), jax.P("model")),
+            }
+
+        checkpoints.save(1, make(1), trainable_only=lambda name: name != "base")
+        like = make(0)
+        like["w"].delete()
+        restored, _ = checkpoints.restore(like)
+        assert all(
+            restored[k].sharding.is_equivalent_to(x.sharding, x.ndim) for k, x in like.items()
+        )
+        assert_identical(restored, make(1))
+
+
+def test_leaves_that_are_read_on_demand_are_written_before_save_returns(tmp_path):
+    class OnDemand(Leaf):
+        def __init__(self, values):
+            self.values, self.shape, self.dtype = values, values.shape, values.dtype
+
+        data = property(lambda self: sharded(self.values.copy(), 3).data)
+
+    values = np.arange(7, dtype=np.float32)
+    with zerojax.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, [OnDemand(values), jnp.ones(2)])
+        values += 1
+        restored, _ = checkpoints.restore([OnDemand(values), jnp.zeros(2)])
+    assert_identical(restored, [values - 1, jnp.ones(2)])
+
+
 def test_offloaded_leaves_stay_on_the_host(tmp_path):
     host = NamedSharding(mesh_of(4), jax.P("data"), memory_kind="pinned_host")
     state, like = (jax.device_put(np.full(8, x, np.float32), host) for x in (1, 0))
@@ -179,6 +223,7 @@ def test_functions_among_the_leaves_are_kept(tmp_path):
 
 def test_a_python_counter_takes_the_array_that_it_became(tmp_path):
     assert round_trip(tmp_path, {"step": jnp.int32(7)}, {"step": 0})["step"] == 7
+    assert round_trip(tmp_path, {"step": np.int64(2**40)}, {"step": 0})["step"] == 2**40
     with pytest.raises(CheckpointError, match=r"step was saved as float32\[\] but is a Python int"):
         round_trip(tmp_path, {"step": jnp.float32(7)}, {"step": 0})
 

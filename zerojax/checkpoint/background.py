@@ -25,7 +25,23 @@ from zerojax.errors import CheckpointError
 # For exchanges made by the thread that calls `save` or `restore`.
 CALLERS = Channel("checkpoints")
 
+_HEADROOM = 2**25
 _unreported: list["Save"] = []
+
+
+def _written_first(arrays: Sequence[Any]) -> set[int]:
+    """The leaves that training waits for, and of which no copy is kept."""
+    # These need not fit in memory together, and the next step overwrites them.
+    early = {index for index, x in enumerate(arrays) if not is_in_memory(x)}
+    # In a large state a few more make room for the writer's own buffers, so that the save as a
+    # whole takes less memory than one copy.
+    sizes = [getattr(x, "nbytes", 0) // jax.process_count() for x in arrays]
+    missing = _HEADROOM if sum(sizes) > 8 * _HEADROOM and not early else 0
+    for index, size in sorted(enumerate(sizes), key=lambda pair: -pair[1]):
+        if missing > 0 and size <= 4 * _HEADROOM:
+            early.add(index)
+            missing -= size
+    return early
 
 
 class Save:
@@ -49,7 +65,8 @@ class Save:
         allow_older: bool,
     ) -> None:
         """Returns as soon as a step can no longer change what is saved."""
-        self._on_demand = [(entry, x) for entry, x in arrays if not is_in_memory(x)]
+        early = _written_first([x for _, x in arrays])
+        self._early = [(turn, *arrays[turn]) for turn in sorted(early)]
         with contextlib.ExitStack() as lock:
             copy = None
             with on_all_processes(CALLERS, self._doing):
@@ -59,7 +76,7 @@ class Save:
                 self._snapshots = [
                     (entry, Snapshot.start(x, entry.data_shape, turn))
                     for turn, (entry, x) in enumerate(arrays)
-                    if is_in_memory(x)
+                    if turn not in early
                 ]
             saved = Saved(self._number, CALLERS.exchange(copy)[0])
             try:
@@ -70,23 +87,19 @@ class Save:
                 for _, snapshot in self._snapshots:
                     snapshot.finish()
             arguments = saved, Channel(f"saves/{CALLERS.rounds}"), lock.pop_all()
-        streams = bool(self._on_demand)
         self._thread = threading.Thread(
             target=self._run, args=arguments, name="zerojax-save", daemon=False
         )
         self._thread.start()
         _unreported.append(self)
         atexit.register(self._report_at_exit)
-        if streams:
+        if early:
             self._streamed.wait()
 
-    def _pending(self) -> Iterator[tuple[Entry, Snapshot]]:
-        # These need not fit in memory together, so training waits while they are written.
-        while self._on_demand:
-            entry, leaf = self._on_demand.pop()
-            yield entry, Snapshot.start(leaf, entry.data_shape, len(self._on_demand)).finish()
-        self._streamed.set()
-        yield from self._snapshots
+    def _one_at_a_time(self) -> Iterator[tuple[Entry, Snapshot]]:
+        while self._early:
+            turn, entry, leaf = self._early.pop()
+            yield entry, Snapshot.start(leaf, entry.data_shape, turn).finish()
 
     def _run(self, saved: Saved, channel: Channel, lock: contextlib.ExitStack) -> None:
         staging = self._folder.staging(saved)
@@ -97,7 +110,10 @@ class Save:
                         raise OSError("every host must see the same folder.")
                     if self._is_first:
                         (staging / UNFINISHED_MANIFEST).write_bytes(self._manifest.to_bytes())
-                    storage.write_arrays(staging, self._pending())
+                    if self._early:
+                        storage.write_arrays(staging, self._one_at_a_time())
+                        self._streamed.set()
+                    storage.write_arrays(staging, self._snapshots)
                 with on_all_processes(channel, self._doing):
                     if self._is_first:
                         storage.merge_arrays(staging)
@@ -109,7 +125,7 @@ class Save:
                 self.error = CheckpointError(str(error))
                 self.error.__cause__ = error.__cause__
             finally:
-                self._snapshots, self._on_demand = [], []
+                self._snapshots, self._early = [], []
                 self._streamed.set()
 
     def wait(self) -> None:

@@ -13,7 +13,8 @@ from zerojax.checkpoint.fingerprint import fingerprint
 from zerojax.checkpoint.manifest import Entry
 from zerojax.checkpoint.shards import is_array, is_in_memory
 from zerojax.checkpoint.tree import Named, Path, Tree
-from zerojax.distributed.arrays import is_key
+from zerojax.compiler._compat import Tracer
+from zerojax.distributed.guard import is_key
 from zerojax.errors import CheckpointError, suggestion
 from zerojax.state import stored
 
@@ -30,7 +31,7 @@ def describe(leaf: Named) -> Entry:
     value = leaf.value
     if not is_array(value):
         return Entry(leaf.path, value=values.encode(value, f"The leaf {leaf.name}"))
-    if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+    if isinstance(value, jax.ShapeDtypeStruct | Tracer):
         raise CheckpointError(f"{leaf.name} has a shape but no values. Save a live state.")
     if is_in_memory(value) and isinstance(data := stored(value), jax.Array) and data.is_deleted():
         raise CheckpointError(

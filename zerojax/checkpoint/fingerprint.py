@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from zerojax.distributed.arrays import is_key
+from zerojax.distributed.guard import is_key
 from zerojax.state import stored
 
 

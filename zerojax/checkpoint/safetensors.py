@@ -24,7 +24,7 @@ from zerojax.checkpoint.errors import listing
 from zerojax.checkpoint.folder import sync
 from zerojax.checkpoint.shards import Destination, is_array
 from zerojax.checkpoint.tree import Named, Tree
-from zerojax.distributed.arrays import is_key
+from zerojax.distributed.guard import is_key
 from zerojax.errors import CheckpointError, suggestion
 from zerojax.options import DTYPES
 

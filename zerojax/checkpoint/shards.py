@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from zerojax.compiler.layout import Devices, Layout
-from zerojax.distributed.arrays import is_key
+from zerojax.distributed.guard import is_key
 from zerojax.padded import Leaf, Padded
 from zerojax.state import stored
 
@@ -138,7 +138,7 @@ class Destination:
     def leaf(self, convert: Callable[[jax.Array], jax.Array] = lambda data: data) -> Any:
         """The leaf, once its boxes are filled. `convert` gets the array that JAX holds."""
         like, sharding, whole = self._like, self._sharding, self._buffers[0][0]
-        if isinstance(like, np.ndarray | np.generic):
+        if isinstance(like, np.ndarray | np.generic) or _is_wide(whole.dtype):
             return whole if isinstance(like, np.ndarray) else whole[()]
         if sharding is None:
             return convert(jax.device_put(whole))
@@ -161,6 +161,11 @@ class Destination:
         return data if self._stored_shape == self._shape else Padded(data, self._shape)
 
 
+def _is_wide(dtype: Any) -> bool:
+    """Whether JAX would silently narrow this 64-bit type, so that it has to stay in NumPy."""
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype
+
+
 def _placement(like: Any, shape: Shape, mesh: Mesh | None) -> tuple[Sharding | None, Shape]:
     """A sharding and a padded shape. None stands for a leaf that is tied to no device."""
     if isinstance(like, Leaf):
@@ -168,7 +173,7 @@ def _placement(like: Any, shape: Shape, mesh: Mesh | None) -> tuple[Sharding | N
         return data.sharding, data.shape
     if isinstance(like, jax.Array):
         return like.sharding if like.committed else None, shape
-    if not isinstance(like, jax.ShapeDtypeStruct):
+    if not isinstance(like, jax.ShapeDtypeStruct) or _is_wide(like.dtype):
         return None, shape
     sharding = like.sharding
     is_abstract = isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh)

@@ -15,7 +15,7 @@ from zerojax.errors import CheckpointError
 
 Path = tuple[str, ...]
 _Build = Callable[[Iterator[Any]], Any]
-_OPTIMIZER_PACKAGES = ("optax", "zerojax")
+_OPTIMIZER_MODULES = ("optax.", "zerojax.optimizers")
 _MAX_DEPTH = 100
 
 
@@ -34,8 +34,10 @@ def _label(key: Any) -> str:
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def _package(node: Any) -> str:
-    return type(node).__module__.partition(".")[0]
+def _is_optax_state(node: Any) -> bool:
+    # Not every node of optax's is state: LookaheadParams holds the weights.
+    kind = type(node)
+    return kind.__module__.startswith(_OPTIMIZER_MODULES) and kind.__name__.endswith("State")
 
 
 class Tree:
@@ -60,9 +62,7 @@ class Tree:
         if len(path) > _MAX_DEPTH:
             raise CheckpointError(f"The state at {path[0]!r} is nested over {_MAX_DEPTH} deep.")
         nnx = sys.modules.get("flax.nnx")
-        if (isinstance(node, tuple) and _package(node) in _OPTIMIZER_PACKAGES) or (
-            nnx and isinstance(node, nnx.OptState | nnx.Optimizer)
-        ):
+        if _is_optax_state(node) or (nnx and isinstance(node, nnx.OptState | nnx.Optimizer)):
             self.has_optimizer = True
             # ModelAndOptimizer holds the weights too, so each variable's own type decides.
             in_optimizer = in_optimizer or not (nnx and isinstance(node, nnx.Optimizer))
@@ -81,7 +81,7 @@ class Tree:
             )
         # Variables and partitioning boxes are not part of a weight's name.
         is_box = labels == ["value"] and isinstance(children[0][0][0], jax.tree_util.GetAttrKey)
-        is_box = is_box and (_package(node) == "flax" or (nnx and isinstance(node, nnx.Variable)))
+        is_box = is_box and any(base.__module__.startswith("flax.") for base in type(node).__mro__)
         walked = [
             self._walk(child, path if is_box else (*path, label), in_optimizer)
             for label, (_, child) in zip(labels, children)

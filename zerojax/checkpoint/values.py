@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zerojax.distributed.arrays import is_key
+from zerojax.distributed.guard import is_key
 from zerojax.errors import CheckpointError
 
 _MAX_DEPTH = 100

@@ -20,6 +20,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from zerojax import cluster
 from zerojax.errors import ConfigError
 
 # How long the others get to stop by themselves, and to say why, after one has failed.
@@ -38,8 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from zerojax.distributed import cluster
-
     for name in ("processes", "cpu_devices", "hosts"):
         if (value := getattr(args, name)) is not None and value < 1:
             raise ConfigError(f"--{name.replace('_', '-')} is {value}. Use 1 or more.")
@@ -90,8 +89,6 @@ def _command(words: Sequence[str], module: bool) -> list[str]:
 
 
 def _supervise(command: list[str], environs: dict[int, dict[str, str]]) -> int:
-    from zerojax.distributed.failure import BYSTANDER
-
     children: dict[int, subprocess.Popen[bytes]] = {}
     ended: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
 
@@ -105,11 +102,13 @@ def _supervise(command: list[str], environs: dict[int, dict[str, str]]) -> int:
         # Not to the groups: a data loader that died now would keep its process from saving.
         for child in children.values():
             child.send_signal(number)
+        if number == signal.SIGINT:  # A second Ctrl-C does not wait for them.
+            signal.signal(number, signal.default_int_handler)
 
     def watch(rank: int) -> None:
         ended.put((rank, children[rank].wait()))
 
-    forwarded = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    forwarded = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
     handlers = {
         number: signal.signal(number, forward)
         for number in forwarded
@@ -145,7 +144,7 @@ def _supervise(command: list[str], environs: dict[int, dict[str, str]]) -> int:
         os.close(held)
     if not failures:
         return 0
-    rank, status = min(failures, key=lambda failure: failure[1] == BYSTANDER)
+    rank, status = min(failures, key=lambda failure: failure[1] == cluster.BYSTANDER)
     how = f"exited with status {status}" if status > 0 else f"died: {signal.strsignal(-status)}"
     print(f"zerojax launch: process {rank} {how}. All processes have stopped.", file=sys.stderr)
     return status if status > 0 else 128 - status

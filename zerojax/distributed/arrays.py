@@ -9,15 +9,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
-from zerojax.distributed import guard
+from zerojax.distributed.guard import agree, is_key
 from zerojax.errors import StepError
 
 _BROADCAST_BYTES = 2**26
-
-
-def is_key(value: Any) -> bool:
-    """Whether this is a typed random key, or the shape of one."""
-    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def global_batch(local: Any, sharding: NamedSharding, axis: int) -> jax.Array:
@@ -38,10 +33,10 @@ def from_first_process(leaves: Sequence[Any]) -> list[Any]:
     """Process 0's values of host-local leaves, as NumPy arrays. Typed keys stay typed keys."""
     raw = [jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in leaves]
     raw = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in raw]
-    guard.agree("a state of " + ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in raw))
+    agree("a state of " + ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in raw))
 
     # Bytes keep every dtype and bit pattern, and let small leaves share one collective.
-    values = [np.array(leaf, order="C") for leaf in raw]
+    values: list[Any] = [np.array(leaf, order="C") for leaf in raw]
     flat = [value.reshape(-1).view(np.uint8) for value in values]
     starts = np.cumsum([0, *(len(part) for part in flat)])
     size = min(_BROADCAST_BYTES, 2 ** math.ceil(math.log2(max(starts[-1], 1))))

@@ -15,10 +15,8 @@ from typing import Any, NoReturn
 
 import jax
 
+from zerojax.cluster import BYSTANDER
 from zerojax.distributed import service
-
-# The status of a process that stopped only because another failed. The launcher looks past it.
-BYSTANDER = 75
 
 _ending = threading.Event()
 

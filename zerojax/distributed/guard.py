@@ -40,11 +40,16 @@ class _Call:
     verdict: Future[str | None] | None  # Set if the caller waits.
 
 
+def is_key(value: Any) -> bool:
+    """Whether this is a typed random key, or the shape of one."""
+    return hasattr(value, "dtype") and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def _digest(leaves: list[Any]) -> str | None:
     digest = xxhash.xxh3_64()
     for leaf in leaves:
         try:
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            if is_key(leaf):
                 leaf = jax.random.key_data(leaf)
             digest.update(np.asarray(leaf).tobytes())
         except RuntimeError:
@@ -145,7 +150,8 @@ class _Ledger:
     def _finish(self) -> None:
         """Tells the others, who would hang if they had one more batch, that this one is done."""
         try:
-            self.record(_EXIT, {}, True, StepError)
+            if service.backends_started() and jax.distributed.is_initialized():
+                self.record(_EXIT, {}, True, StepError)
         except StepError as error:
             failure.report_and_stop(f"StepError: {error}")
 
@@ -156,14 +162,15 @@ def _without_addresses(signature: str) -> str:
 
 
 @functools.cache
-def _ledger() -> _Ledger:
+def ledger() -> _Ledger:
+    """This process's record of calls, which starts at the first use."""
     return _Ledger()
 
 
 def agree(signature: str, error: type[ZeroJaxError] = StepError) -> None:
     """Waits until every process is here and all earlier calls are known to have matched."""
     if jax.process_count() > 1:
-        _ledger().record(signature, {}, True, error)
+        ledger().record(signature, {}, True, error)
 
 
 class CallGuard:
@@ -189,5 +196,5 @@ class CallGuard:
             name: [x if isinstance(x, jax.Array) else np.array(x) for x in jax.tree.leaves(value)]
             for name, value in shared.items()
         }
-        _ledger().record(self._text, held, changed, StepError)
+        ledger().record(self._text, held, changed, StepError)
         self._agreed = signature

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-from zerojax.distributed import cluster, failure, service
+from zerojax import cluster
+from zerojax.distributed import failure, guard, service
 from zerojax.errors import ConfigError
 
 
@@ -50,6 +51,7 @@ def init_distributed(*, local_device_ids: Sequence[int] | None = None, timeout: 
     if "coordinator_bind_address" in arguments:
         service.keep_gloo_on_loopback()
     failure.fail_together()
+    guard.ledger()  # From now on, a call that the others never make raises when they exit.
 
 
 def _arguments(place: cluster.Place) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Read a process's place in its job from the variables that its launcher set."""
+"""Read a process's place in its job from the variables that its launcher set.
+
+Apart from `zerojax.distributed`, so that the launcher does not have to import JAX.
+"""
 
 import dataclasses
 import ipaddress
@@ -7,6 +10,8 @@ from collections.abc import Mapping
 from zerojax.errors import ConfigError
 
 OWN = "zerojax launch"
+# The status of a process that stopped only because another failed. The launcher looks past it.
+BYSTANDER = 75
 # For each launcher: the variables of the rank, the size, the rank on its host and the size there.
 # SLURM sets SLURM_NTASKS in the batch script too, where one process runs; the step's count is
 # only there under srun.
