@@ -1,30 +1,64 @@
 """Causal attention, by the fastest kernel that the platform has for the run's precision."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
-KERNELS = ("auto", "xla", "cudnn")
+KERNELS = ("auto", "xla", "cudnn", "splash")
 
 
-def _cudnn_runs(head_width: int) -> bool:
+def _fastest(tokens: int, head_width: int) -> str:
     device = jax.local_devices()[0]
-    if "cuda" not in device.client.platform_version:
-        return False
-    return float(device.compute_capability) >= 8.0 and head_width <= 128 and head_width % 8 == 0
+    if device.platform == "tpu":
+        return "splash" if tokens % 128 == 0 else "xla"
+    cuda = "cuda" in device.client.platform_version and float(device.compute_capability) >= 8.0
+    return "cudnn" if cuda and head_width <= 128 and head_width % 8 == 0 else "xla"
+
+
+def _splash(q: jax.Array, k: jax.Array, v: jax.Array, model_axis: str | None) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    mesh = jax.sharding.get_abstract_mesh()
+    on_tpu = "TPU" in (mesh.abstract_device or jax.local_devices()[0]).device_kind
+    tokens, block = q.shape[1], math.gcd(q.shape[1], 512)
+
+    def local(*qkv: jax.Array) -> jax.Array:
+        q, k, v = (x.swapaxes(1, 2) for x in qkv)
+        kernel = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([splash.CausalMask((tokens, tokens))] * q.shape[1]),
+            block_sizes=splash.BlockSizes(*[block] * 8),
+            interpret=not on_tpu,
+        )
+        attended = jax.vmap(kernel)(q * q.shape[-1] ** -0.5, k, v)
+        return jnp.swapaxes(attended, 1, 2)  # pyright: ignore[reportArgumentType]
+
+    if mesh.empty or mesh.size == 1:
+        return local(q, k, v)
+    # XLA cannot partition a Pallas kernel.
+    spec = jax.P(tuple(name for name in mesh.axis_names if name != model_axis), None, model_axis)
+    return jax.shard_map(local, in_specs=spec, out_specs=spec, check_vma=False)(q, k, v)
 
 
 def causal_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, kernel: str, half_precision: bool
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    kernel: str,
+    half_precision: bool,
+    model_axis: str | None = None,
 ) -> jax.Array:
     """Attends over `[rows, tokens, heads, width]` arrays; `k` and `v` may have fewer heads."""
     dtype = q.dtype
     if kernel == "auto":
         half = half_precision or dtype != jnp.float32
-        kernel = "cudnn" if half and _cudnn_runs(q.shape[-1]) else "xla"
+        kernel = _fastest(q.shape[1], q.shape[-1]) if half else "xla"
     if kernel == "xla":
         return jax.nn.dot_product_attention(q, k, v, is_causal=True)
     if dtype == jnp.float32:
         # bf16 in fp16 runs too: no loss scale protects the cotangents of a cast made here.
         q, k, v = (x.astype(jnp.bfloat16) for x in (q, k, v))
+    if kernel == "splash":
+        return _splash(q, k, v, model_axis).astype(dtype)
     attended = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
     return attended.astype(dtype)

@@ -12,6 +12,7 @@ from zerojax.errors import ConfigError, suggestion
 from zerojax.models.attention import KERNELS, causal_attention
 
 INITIAL_STD = 0.02
+_DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class DecoderConfig:
       scan: Stack the layers' parameters and loop with `lax.scan`: compile time no longer grows.
       remat: Put `jax.checkpoint` around each layer.
       dtype: Of the activations. Parameters are always float32.
-      attention: "xla", "cudnn", or "auto" for cuDNN where it runs and the run is in half precision.
+      attention: "xla", "cudnn" (GPU) or "splash" (TPU). "auto" picks a kernel in half precision.
       half_precision: Says that a float32 model runs under `wrap(precision=...)`.
       model_axis: A mesh axis to split heads and hidden units over, as Megatron-LM does.
     """
@@ -42,20 +43,25 @@ class DecoderConfig:
     model_axis: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("vocab_size", "context", "layers", "width", "heads"):
-            value = getattr(self, name)
-            if type(value) is not int or value < 1:
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            size = field.type is int or (field.type == int | None and value is not None)
+            if size and (type(value) is not int or value < 1):
                 raise ConfigError(f"{name}={value!r} is not valid. Use an integer of 1 or more.")
         if not 0 <= self.dropout < 1:
             raise ConfigError(f"dropout={self.dropout!r} is not valid. Use 0 up to, but not, 1.")
+        if getattr(self.dtype, "__name__", str(self.dtype)) not in _DTYPES:
+            raise ConfigError(
+                f"dtype={self.dtype!r} is not valid. Use one of {', '.join(_DTYPES)}."
+            )
+        if self.width % self.heads and not getattr(self, "head_dim", None):
+            raise ConfigError(f"width={self.width} must be a multiple of heads={self.heads}.")
         if self.attention not in KERNELS:
             hint = suggestion(self.attention, KERNELS)
             raise ConfigError(f"attention={self.attention!r} is not valid. {hint}")
 
     @property
     def head_width(self) -> int:
-        if self.width % self.heads:
-            raise ConfigError(f"width={self.width} must be a multiple of heads={self.heads}.")
         return self.width // self.heads
 
 
@@ -114,7 +120,7 @@ class Attention(nn.Module):
         if self.rotate:
             q, k = self.rotate(q), self.rotate(k)
         kernel = "xla" if self.is_initializing() else config.attention
-        attended = causal_attention(q, k, v, kernel, config.half_precision)
+        attended = causal_attention(q, k, v, kernel, config.half_precision, config.model_axis)
         merged = attended.reshape(*lead, config.heads * width)
         return projection(config, config.width, "out", self.out_bias)(merged)
 

@@ -36,7 +36,7 @@ class LlamaConfig(DecoderConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.kv_heads is not None and (self.kv_heads < 1 or self.heads % self.kv_heads):
+        if self.kv_heads is not None and self.heads % self.kv_heads:
             raise ConfigError(f"kv_heads={self.kv_heads} must divide heads={self.heads}.")
         if self.head_width % 2:
             raise ConfigError(f"Rotary positions need heads of even width, not {self.head_width}.")
@@ -44,6 +44,10 @@ class LlamaConfig(DecoderConfig):
     @property
     def head_width(self) -> int:
         return self.head_dim or super().head_width
+
+    @property
+    def mlp_width(self) -> int:
+        return self.hidden or -(-self.width // 48) * 128
 
 
 def _frequencies(config: LlamaConfig) -> np.ndarray:
@@ -73,8 +77,7 @@ class _MLP(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         config = self.config
-        hidden = config.hidden or -(-config.width // 48) * 128
-        gate, up = (projection(config, hidden, name, False)(x) for name in ("gate", "up"))
+        gate, up = (projection(config, config.mlp_width, name, False)(x) for name in ("gate", "up"))
         return projection(config, config.width, "out", False)(nn.silu(gate) * up)
 
 

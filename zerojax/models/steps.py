@@ -22,9 +22,12 @@ class TrainState(train_state.TrainState):
     key: jax.Array | None = None
 
 
-def make_state(model: GPT | Llama, tx: optax.GradientTransformation, key: jax.Array) -> TrainState:
+def make_state(
+    model: GPT | Llama, tx: optax.GradientTransformation, key: jax.Array, params: Any = None
+) -> TrainState:
     """A fresh state. For a sharded one: `zerojax.init(lambda: make_state(model, tx, key))`."""
-    params = model.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
+    if params is None:
+        params = model.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
     dropout = jax.random.fold_in(key, 1) if model.config.dropout else None
     state = TrainState.create(apply_fn=model.apply, params=params, tx=tx, key=dropout)
     return state.replace(step=jnp.zeros((), jnp.int32))

@@ -1,0 +1,132 @@
+import dataclasses
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import zerojax
+from zerojax.models import (
+    GPT,
+    GPTConfig,
+    LlamaConfig,
+    eval_step,
+    make_batch,
+    make_state,
+    train_step,
+)
+from zerojax.models.attention import causal_attention
+from zerojax.models.steps import cross_entropy
+from zerojax.topology import data_mesh
+
+CONFIG = GPTConfig(64, 16, 2, 32, 4)
+IDS = np.random.default_rng(0).integers(0, 64, (8, 17))
+
+
+def state_of(**changes):
+    model = GPT(dataclasses.replace(CONFIG, **changes))
+    return jax.jit(lambda: make_state(model, optax.sgd(0.1), jax.random.key(0)))()
+
+
+def test_cross_entropy_is_optaxs_and_keeps_no_wide_logits():
+    logits, targets = jax.random.normal(jax.random.key(0), (8, 17, 64)) * 30, IDS
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(lambda x, fn=fn: (fn(x, targets) * IDS).mean()))(logits)
+        for fn in (cross_entropy, optax.softmax_cross_entropy_with_integer_labels)
+    )
+    chex.assert_trees_all_close(ours, theirs, rtol=1e-5, atol=1e-5)
+    saved = jax.eval_shape(
+        lambda x: jax.vjp(cross_entropy, x, targets)[1], logits.astype("bfloat16")
+    )
+    assert [x.dtype for x in jax.tree.leaves(saved) if x.size == logits.size] == [jnp.bfloat16]
+
+
+def test_padding_does_not_count():
+    state, batch = state_of(), make_batch(IDS)
+    padded = batch | {"targets": np.where(np.arange(16) < 5, batch["targets"], -1)}
+    short = jax.jit(eval_step)(state, make_batch(IDS[:, :6]))
+    chex.assert_trees_all_close(jax.jit(eval_step)(state, padded), short, rtol=1e-6)
+
+
+def test_remat_keeps_the_values_with_dropout_and_dropout_is_on():
+    results = [
+        jax.jit(train_step)(state_of(dropout=0.5, scan=True, remat=remat), make_batch(IDS))
+        for remat in (False, True)
+    ]
+    chex.assert_trees_all_close(*((state.params, metrics) for state, metrics in results), atol=1e-6)
+    assert results[0][1]["loss"] != jax.jit(eval_step)(state_of(scan=True), make_batch(IDS))["loss"]
+
+
+def test_a_model_cast_by_hand_keeps_fp32_parameters():
+    model = GPT(dataclasses.replace(CONFIG, dtype="bfloat16", model_axis="model", scan=True))
+    logits, variables = jax.eval_shape(model.init_with_output, jax.random.key(0), IDS[:, 1:])
+    assert logits.dtype == jnp.bfloat16
+    assert {leaf.dtype for leaf in jax.tree.leaves(variables)} == {np.dtype("float32")}
+    mlp = nn.get_partition_spec(variables)["params"]["layers"]["mlp"]
+    assert (mlp["up"]["kernel"], mlp["out"]["kernel"]) == (
+        jax.P(None, None, "model"),
+        jax.P(None, "model", None),
+    )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: GPTConfig(64, 16, 2, 30, 4),
+        lambda: GPTConfig(64, 16, 0, 32, 4),
+        lambda: GPTConfig(64, 16, 2, 32, 4, dtype="bf16"),
+        lambda: GPTConfig(64, 16, 2, 32, 4, hidden=-1),
+        lambda: GPTConfig(64, 16, 2, 32, 4, attention="flash"),
+        lambda: LlamaConfig(64, 16, 2, 32, 4, kv_heads=3),
+        lambda: GPT(CONFIG).init(jax.random.key(0), IDS),
+    ],
+)
+def test_bad_sizes_are_refused(make):
+    with pytest.raises(zerojax.ConfigError):
+        make()
+
+
+@pytest.mark.gpu
+def test_cudnn_attention_is_chosen_and_agrees_with_xla():
+    batch = make_batch(IDS)
+    fast, plain = state_of(half_precision=True), state_of()
+    assert "cudnn" in jax.jit(train_step).lower(fast, batch).as_text()
+    after = [jax.jit(train_step)(state, batch)[0].params for state in (fast, plain)]
+    chex.assert_trees_all_close(*after, atol=1e-3)
+
+
+def attention_and_gradients(kernel):
+    def total(*qkv):
+        attended = causal_attention(*qkv, kernel, half_precision=True)
+        return (attended**2).sum(), attended
+
+    return jax.jit(jax.grad(total, argnums=(0, 1, 2), has_aux=True))
+
+
+QKV = [
+    np.random.default_rng(n).normal(size=(2, 128, h, 64)).astype("f4")
+    for n, h in enumerate((2, 1, 1))
+]
+
+
+def test_splash_attention_interpreted_on_two_devices_agrees_with_xla():
+    with jax.set_mesh(data_mesh(jax.devices()[:2])):
+        actual = attention_and_gradients("splash")(*QKV)
+    for ours, theirs in zip(
+        jax.tree.leaves(actual), jax.tree.leaves(attention_and_gradients("xla")(*QKV))
+    ):
+        assert np.linalg.norm(ours - np.asarray(theirs)) < 0.02 * np.linalg.norm(theirs)
+    assert actual[1].addressable_shards[0].data.shape[0] == 1
+
+
+def test_splash_attention_lowers_for_tpu():
+    device = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
+    mesh = jax.sharding.AbstractMesh(
+        (2,), ("data",), (jax.sharding.AxisType.Auto,), abstract_device=device
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        lowered = attention_and_gradients("splash").trace(*QKV).lower(lowering_platforms=("tpu",))
+    assert lowered.as_text().count("tpu_custom_call") == 3
