@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.sweep import Leaf, Sweep
+from pallas_kernels.sweep import Controls, Leaf, Sweep
 
 _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -28,12 +28,7 @@ class Backend:
         return 0 < size < 2**31 and all(dtype in _KERNEL_DTYPES for dtype in dtypes)
 
     def run(
-        self,
-        sweep: Sweep,
-        leaves: Sequence[Leaf],
-        scalars: Sequence[Any] = (),
-        table: Sequence[Sequence[Any]] = (),
-        apply: jax.Array | None = None,
+        self, sweep: Sweep, leaves: Sequence[Leaf], controls: Controls
     ) -> tuple[list[Leaf], jax.Array]:
         """Runs `sweep` over leaves of any size and dtype. See `pallas_kernels.sweep`."""
         taken = [self.takes(leaf[0].size, [x.dtype for x in leaf]) for leaf in leaves]
@@ -41,14 +36,16 @@ class Backend:
         if len(set(names)) <= 1:
             # Imported late: Mosaic takes a second to load, and most programs need one or none.
             launcher = importlib.import_module(f"pallas_kernels.{names[0] if names else 'xla'}")
-            return launcher.launch(sweep, leaves, scalars, table, apply, self.interpret)
+            return launcher.launch(sweep, leaves, controls, self.interpret)
         results, order, sums = {}, [], []
         for name in dict.fromkeys(names):
-            part = [i for i, other in enumerate(names) if other == name]
-            rows = [jnp.asarray(column)[np.array(part)] for column in table]
-            new, totals = self.run(sweep, [leaves[i] for i in part], scalars, rows, apply)
-            results.update(zip(part, new))
-            order += part
+            chosen = [i for i, other in enumerate(names) if other == name]
+            rows = [jnp.asarray(column)[np.array(chosen)] for column in controls.table]
+            new, totals = self.run(
+                sweep, [leaves[i] for i in chosen], controls._replace(table=rows)
+            )
+            results.update(zip(chosen, new))
+            order += chosen
             sums.append(totals)
         ordered = jnp.concatenate(sums, axis=1)[:, np.argsort(order)]
         return [results[i] for i in range(len(leaves))], ordered

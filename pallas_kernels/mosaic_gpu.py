@@ -7,8 +7,8 @@ padding, which would copy it, nor masks, which Mosaic GPU lacks. Pieces of one w
 
 import collections
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +18,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.sweep import Leaf, Sweep, pack
+from pallas_kernels.sweep import Controls, Leaf, Sweep, own_part, split_axis, unpack
 
 _THREADS = 128
+_VECTOR = 4  # elements in a thread's widest load
 # Elements that a block loads, over all the arrays of a leaf. More costs registers and so
 # resident blocks; fewer leaves too few bytes in flight.
 _BLOCK_LOAD = 4096
@@ -58,11 +59,12 @@ def _cut(sizes: Sequence[int], tile: int) -> tuple[list[_Piece], np.ndarray]:
 
 
 def _launches(pieces: Sequence[_Piece], leaves: Sequence[Leaf]) -> Iterator[list[_Piece]]:
-    """Groups pieces of one width and dtypes: equal sizes as far as they go, then the others."""
+    """Groups pieces of one kind: equal shapes as far as they go, then the others."""
     kinds = collections.defaultdict(lambda: collections.defaultdict(list))
     for piece in pieces:
         leaf = leaves[piece.leaf]
-        kinds[piece.width, *(x.dtype for x in leaf)][leaf[0].size].append(piece)
+        kind = (piece.width, split_axis(leaf) is None, *(x.dtype for x in leaf))
+        kinds[kind][leaf[0].size, leaf[-1].size].append(piece)
     for by_size in kinds.values():
         equal, others = [], []
         for run in by_size.values():
@@ -74,56 +76,84 @@ def _launches(pieces: Sequence[_Piece], leaves: Sequence[Leaf]) -> Iterator[list
             yield ordered[at : at + _LEAVES_PER_LAUNCH]
 
 
+def _run_length(leaf: Leaf) -> int:
+    """How many of this device's elements of the first array lie side by side."""
+    return math.prod(leaf[-1].shape[split_axis(leaf) :])
+
+
+def _can_read_in_place(leaf: Leaf, tile: int) -> bool:
+    """Whether the device's part of a whole weight is aligned, with no gap inside a tile."""
+    run = _run_length(leaf)
+    return run % (_VECTOR if run == leaf[-1].size else tile) == 0
+
+
 def _load(ref: Any, offset: jax.Array, width: int) -> jax.Array:
     if width == 1:
         return ref[offset]
-    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=min(4, width // _THREADS))
+    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=min(_VECTOR, width // _THREADS))
     return plgpu.load(ref.at[pl.ds(offset, width)], layout=layout, optimized=False)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _run(
     sweep: Sweep,
     width: int,
     blocks: tuple[int, ...],
+    in_parts: bool,
     interpret: bool,
-    leaves: list[Leaf],
-    places: jax.Array,
-    scalars: jax.Array,
-    table: list[jax.Array],
+    reads: list[dict[int, jax.Array]],
+    writes: list[dict[int, jax.Array]],
     sums: jax.Array | None,
-) -> tuple[list[list[jax.Array]], jax.Array | None]:
-    """One launch. `places[i]` holds piece i's leaf number, start, first block and slot."""
-    state = [{at: jax.new_ref(leaf[at]) for at in sweep.writes} for leaf in leaves]
-    sums_ref: Any = None if sums is None else jax.new_ref(sums)
-    read_only = [{at: x for at, x in enumerate(leaf) if at not in sweep.writes} for leaf in leaves]
+    small: tuple[np.ndarray, jax.Array, list[jax.Array]],
+) -> tuple[list[dict[int, jax.Array]], jax.Array | None]:
+    """One launch, over flat arrays by their position in the leaf.
 
-    def kernel(inputs: Any, places: Any, scalars: Any, table: Any) -> None:
-        refs = [ins | outs for ins, outs in zip(inputs, state)]
+    A position in `writes` alone is updated in place. `in_parts` says that the first arrays are
+    larger than the others. `small` holds a row of integers for each piece, and the packed controls.
+    """
+    outputs = jax.tree.map(jax.new_ref, writes)
+    sums_ref: Any = None if sums is None else jax.new_ref(sums)
+
+    def kernel(inputs: Any, places: Any, packed: Any, table: Any) -> None:
+        scalars, part, apply = unpack(packed)
         block = lax.axis_index("block")
-        ends = itertools.accumulate(blocks[:-1])
-        which = sum(((block >= end).astype(jnp.int32) for end in ends), jnp.int32(0))
-        number, start, first, slot = (places[which, k] for k in range(4))
+        # The number of leaves that end before this block. Casting comparisons to integers would
+        # say the same, and double the time that the kernel takes to lower.
+        lasts = np.cumsum(blocks[:-1], dtype=np.int32) - 1
+        zero, one = jnp.int32(0), jnp.int32(1)
+        which = sum((lax.min(lax.max(block - last, zero), one) for last in lasts), zero)
+        number, start, first, slot, vectors, gaps = (places[which, k] for k in range(6))
         # Multiplying last proves the alignment, without which loads are 4 bytes wide, not 16.
         offset = (start + block - first) * width
+        offsets = [offset] * len(inputs[0] | outputs[0])
+        if in_parts:
+            runs_before = lax.div(offset, vectors * _VECTOR)
+            offsets[0] = offset + (runs_before * gaps + part) * vectors * _VECTOR
 
-        def load(leaf: dict[int, Any]) -> list[jax.Array]:
-            return [_load(leaf[at], offset, width) for at in range(len(leaf))]
+        def load(i: int) -> list[jax.Array]:
+            refs = outputs[i] | inputs[i]
+            return [_load(refs[at], start, width) for at, start in enumerate(offsets)]
 
-        def store(leaf: dict[int, Any], new: list[jax.Array]) -> None:
-            for at, x in zip(sweep.writes, new):
-                leaf[at][offset if width == 1 else pl.ds(offset, width)] = x
+        def store(i: int, new: dict[int, jax.Array]) -> None:
+            for at, x in new.items():
+                outputs[i][at][offset if width == 1 else pl.ds(offset, width)] = x
 
-        @pl.when(scalars[scalars.shape[0] - 1] != 0)
+        def for_own_leaf(fn: Callable[..., Any], *args: Any) -> Any:
+            return lax.switch(which, [functools.partial(fn, i) for i in range(len(blocks))], *args)
+
+        # Only loads and stores are repeated for each leaf; the arithmetic is compiled once.
+        tiles = for_own_leaf(load)
+
+        @pl.when(apply)
         def _() -> None:
-            # Only loads and stores are repeated for each leaf; the arithmetic is compiled once.
-            tiles = lax.switch(which, [functools.partial(load, leaf) for leaf in refs])
-            shared = [scalars[k] for k in range(scalars.shape[0] - 1)]
-            new, summands = sweep(shared, [column[number] for column in table], tiles)
+            new, summands = sweep(scalars, [column[number] for column in table], tiles)
             if new:
-                lax.switch(which, [functools.partial(store, leaf) for leaf in refs], new)
+                for_own_leaf(store, dict(zip(sweep.writes, new)))
             for k, x in enumerate(summands):
                 sums_ref[k, slot + block - first] = x.sum() if width > 1 else x
+
+        if in_parts and 0 in sweep.writes:
+            pl.when(~apply)(lambda: for_own_leaf(store, {0: tiles[0]}))
 
     plgpu.kernel(
         kernel,
@@ -137,37 +167,43 @@ def _run(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             unsafe_no_auto_barriers=width > 1,
         ),
-    )(read_only, places, scalars, table)
-    written = [[jax.freeze(leaf[at]) for at in sweep.writes] for leaf in state]
-    return written, None if sums is None else jax.freeze(sums_ref)
+    )(reads, *small)
+    return jax.tree.map(jax.freeze, (outputs, sums_ref))
+
+
+def _arrays(sweep: Sweep, leaf: Leaf) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+    """A leaf's flat arrays that are only read, and those that are written."""
+    reads = {at: x.reshape(-1) for at, x in enumerate(leaf)}
+    writes = {at: reads.pop(at) for at in sweep.writes}
+    if 0 in writes and split_axis(leaf) is not None:
+        reads[0], writes[0] = writes[0], lax.empty((leaf[-1].size,), leaf[0].dtype)
+    return reads, writes
 
 
 def launch(
-    sweep: Sweep,
-    leaves: Sequence[Leaf],
-    scalars: Sequence[Any],
-    table: Sequence[Sequence[Any]],
-    apply: jax.Array | None,
-    interpret: bool,
+    sweep: Sweep, leaves: Sequence[Leaf], controls: Controls, interpret: bool
 ) -> tuple[list[Leaf], jax.Array]:
     """Runs `sweep` over `leaves`, as `pallas_kernels.sweep` describes."""
-    flat = [tuple(x.reshape(-1) for x in leaf) for leaf in leaves]
-    tile = _BLOCK_LOAD // pl.next_power_of_2(len(flat[0]))
-    pieces, owners = _cut([leaf[0].size for leaf in flat], tile)
-    packed, columns = pack(scalars, apply), [jnp.asarray(x, jnp.float32) for x in table]
+    tile = _BLOCK_LOAD // pl.next_power_of_2(len(leaves[0]))
+    leaves = [x if _can_read_in_place(x, tile) else own_part(x, controls.part) for x in leaves]
+    reads, writes = map(list, zip(*(_arrays(sweep, leaf) for leaf in leaves)))
+    pieces, owners = _cut([leaf[-1].size for leaf in leaves], tile)
+    packed = controls.pack()
     sums = jnp.zeros((sweep.sums, owners.size * _SUMS_ROW), jnp.float32) if sweep.sums else None
-    for group in _launches(pieces, flat):
-        blocks = tuple(piece.blocks for piece in group)
-        firsts = itertools.accumulate(blocks, initial=0)
-        places = np.array([(p.leaf, p.start, at, p.slot) for p, at in zip(group, firsts)], np.int32)
-        operands = [flat[piece.leaf] for piece in group]
+    for group in _launches(pieces, leaves):
+        members, widths, starts, blocks, slots = zip(*group)
+        firsts = np.cumsum((0, *blocks[:-1]))
+        vectors = [_run_length(leaves[i]) // _VECTOR for i in members]
+        gaps = [leaves[i][0].size // leaves[i][-1].size - 1 for i in members]
+        places = np.array([members, starts, firsts, slots, vectors, gaps], np.int32).T
+        arrays = [reads[i] for i in members], [writes[i] for i in members]
         written, sums = _run(
-            sweep, group[0].width, blocks, interpret, operands, places, packed, columns, sums
+            sweep, widths[0], blocks, any(gaps), interpret, *arrays, sums, (places, *packed)
         )
-        for piece, new in zip(group, written):
-            flat[piece.leaf] = sweep.replace(flat[piece.leaf], new)
+        for i, new in zip(members, written):
+            writes[i] = new
     results = [
-        sweep.replace(leaf, [new[at] for at in sweep.writes]) for leaf, new in zip(leaves, flat)
+        sweep.replace(leaf, [new[at] for at in sweep.writes]) for leaf, new in zip(leaves, writes)
     ]
     if sums is None:
         return results, jnp.zeros((0, len(leaves)))

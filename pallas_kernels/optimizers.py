@@ -10,7 +10,7 @@ from jax import lax
 
 from pallas_kernels.arithmetic import Hyper, Rule, direction, moments, square, trust_ratio
 from pallas_kernels.backends import Backend
-from pallas_kernels.sweep import Sweep
+from pallas_kernels.sweep import Controls, Sweep
 
 Tiles = Sequence[jax.Array]
 
@@ -62,7 +62,7 @@ def _squares(rule: Rule, scalars: Any, row: Any, tiles: Tiles) -> tuple[Tiles, T
 
 def sums_of_squares(arrays: Tiles, *, backend: Backend) -> jax.Array:
     """Each array's sum of squares, in float32 at least, from one read-only pass."""
-    return backend.run(Sweep(_squares, sums=1), [(x,) for x in arrays])[1][0]
+    return backend.run(Sweep(_squares, sums=1), [(x,) for x in arrays], Controls())[1][0]
 
 
 def update_in_place(
@@ -79,6 +79,7 @@ def update_in_place(
     apply: jax.Array | None = None,
     axis_name: Hashable | None = None,
     copies: Sequence[int] | None = None,
+    part: Any = 0,
 ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
     """The new weights and moments, written over the old ones when the caller donates those.
 
@@ -98,22 +99,24 @@ def update_in_place(
       apply: A boolean scalar. When it is false, weights and moments keep every bit.
       axis_name: The mesh axis, or tuple of axes, over which LAMB sums all its norms at once.
       copies: For each leaf, how many devices along `axis_name` hold the same shard. By default 1.
+      part: This device's position among the shards. A weight may be given whole beside sharded
+        moments; that part of it is then read where it lies, and comes back as a new shard.
     """
     if not params:
         return [], [], []
     leaves = list(zip(params, mu, nu, grads, strict=True))
-    scalars = [*hyper, grad_scale]
-    table = [np.array([True] * len(leaves) if decayed is None else decayed, np.float32)]
+    decays = np.array([True] * len(leaves) if decayed is None else decayed, np.float32)
+    controls = Controls([*hyper, grad_scale], [decays], apply, part)
     if rule.trust_ratio:
         first = Sweep(_lamb_moments, rule, writes=(1, 2), sums=2)
-        leaves, sums = backend.run(first, leaves, scalars, table, apply)
+        leaves, sums = backend.run(first, leaves, controls)
         if axis_name is not None:
             sums = lax.psum(sums / np.array(copies or 1, np.float32), axis_name)
         second = Sweep(_lamb_weights, rule, writes=(0,))
-        columns = [*table, trust_ratio(hyper, *sums)]
-        leaves, _ = backend.run(second, [leaf[:3] for leaf in leaves], scalars, columns, apply)
+        controls = controls._replace(table=[decays, trust_ratio(hyper, *sums)])
+        leaves, _ = backend.run(second, [leaf[:3] for leaf in leaves], controls)
     else:
-        leaves, _ = backend.run(Sweep(_adam, rule, writes=(0, 1, 2)), leaves, scalars, table, apply)
+        leaves, _ = backend.run(Sweep(_adam, rule, writes=(0, 1, 2)), leaves, controls)
     return [x[0] for x in leaves], [x[1] for x in leaves], [x[2] for x in leaves]
 
 

@@ -16,14 +16,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.sweep import Leaf, Sweep, pack
+from pallas_kernels.sweep import Controls, Leaf, Sweep, own_part, unpack
 
 Shape = tuple[int, ...]
 
 # The elements of one array that a launch holds in VMEM, padding included. Lowering does not check
 # this. Four inputs and three outputs, double-buffered in float32, take 14 * 4 * 2**17 = 7 MiB, and
 # six whole temporaries 3 MiB more; the smallest default limit, up to v5e, is 16 MiB.
-BLOCK_ELEMENTS = 2**17
+_BLOCK_ELEMENTS = 2**17
 _SUBLANES, _LANES = 16, 128  # The tile of a 16-bit array; a 32-bit one has half the rows.
 _LEAVES_PER_LAUNCH = 16
 
@@ -40,9 +40,9 @@ def _footprint(block: Shape) -> int:
 
 def _block(view: Shape) -> Shape:
     """The largest block within the budget, grown from the last axis, where memory is contiguous."""
-    columns = min(view[2], BLOCK_ELEMENTS // _SUBLANES)
-    rows = min(view[1], BLOCK_ELEMENTS // _footprint((1, 1, columns)) * _SUBLANES)
-    return min(view[0], BLOCK_ELEMENTS // _footprint((1, rows, columns))), rows, columns
+    columns = min(view[2], _BLOCK_ELEMENTS // _SUBLANES)
+    rows = min(view[1], _BLOCK_ELEMENTS // _footprint((1, 1, columns)) * _SUBLANES)
+    return min(view[0], _BLOCK_ELEMENTS // _footprint((1, rows, columns))), rows, columns
 
 
 def _launches(views: Sequence[Shape]) -> Iterator[list[int]]:
@@ -50,7 +50,7 @@ def _launches(views: Sequence[Shape]) -> Iterator[list[int]]:
     group, used = [], 0
     for i in sorted(range(len(views)), key=lambda i: _footprint(views[i])):
         if group and (
-            used + _footprint(views[i]) > BLOCK_ELEMENTS or len(group) == _LEAVES_PER_LAUNCH
+            used + _footprint(views[i]) > _BLOCK_ELEMENTS or len(group) == _LEAVES_PER_LAUNCH
         ):
             yield group
             group, used = [], 0
@@ -79,11 +79,10 @@ def _run(
 
     def kernel(scalars: Any, rows: Any, inputs: Any, outputs: Any, sums: Any) -> None:
         position = [pl.program_id(axis) for axis in range(3)]
-        apply = scalars[scalars.shape[0] - 1] != 0
+        shared, _part, apply = unpack(scalars)
 
         @pl.when(apply)
         def _() -> None:
-            shared = [scalars[k] for k in range(scalars.shape[0] - 1)]
             for i, (ins, outs) in enumerate(zip(inputs, outputs)):
                 new, summands = sweep(shared, [row[i] for row in rows], [ref[...] for ref in ins])
                 for ref, x in zip(outs, new):
@@ -121,16 +120,12 @@ def _run(
 
 
 def launch(
-    sweep: Sweep,
-    leaves: Sequence[Leaf],
-    scalars: Sequence[Any],
-    table: Sequence[Sequence[Any]],
-    apply: jax.Array | None,
-    interpret: bool,
+    sweep: Sweep, leaves: Sequence[Leaf], controls: Controls, interpret: bool
 ) -> tuple[list[Leaf], jax.Array]:
     """Runs `sweep` over `leaves`, as `pallas_kernels.sweep` describes."""
+    leaves = [own_part(leaf, controls.part) for leaf in leaves]
     views = [_view(leaf[0].shape) for leaf in leaves]
-    packed, columns = pack(scalars, apply), [jnp.asarray(x, jnp.float32) for x in table]
+    packed, columns = controls.pack()
     results, order, sums = list(leaves), [], []
     for group in _launches(views):
         # TPUs have no float16 registers: XLA widens such arrays, inside whatever produces them.

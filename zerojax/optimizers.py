@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.core import Tracer
 
 from pallas_kernels import Hyper, Rule
 from zerojax.compiler.fused_op import update_p
@@ -30,7 +31,7 @@ _SCHEDULED = ("learning_rate", "b1", "weight_decay")
 
 def _check_number(name: str, value: Any) -> None:
     # `optax.inject_hyperparams` builds the optimizer anew inside the step, from tracers.
-    if isinstance(value, jax.core.Tracer) or (name in _SCHEDULED and callable(value)):
+    if isinstance(value, Tracer) or (name in _SCHEDULED and callable(value)):
         return
     limit, wanted = _LIMITS.get(name, _AT_LEAST_ZERO)
     real = isinstance(value, int | float | np.number | np.ndarray | jax.Array)

@@ -77,6 +77,23 @@ def test_update_equals_float64_and_a_skip_keeps_every_bit(backend, rule, grad_dt
         assert np.asarray(new).tobytes() == np.asarray(old).tobytes()
 
 
+@pytest.mark.parametrize("rule", [ADAMW, LAMB], ids=["adamw", "lamb"])
+@pytest.mark.parametrize("backend", KERNELS)
+def test_part_of_a_whole_weight_is_updated_or_copied(backend, rule):
+    shapes, axes = [(1, 132), (2, 1, 2048), (2, 3), (2,)], [0, 1, 1, None]
+    params, grads, mu, nu = (draw(shapes, seed) for seed in range(4))
+    nu = [abs(x) for x in nu]
+    wholes = [
+        p if a is None else np.concatenate([p + 1, p - 1, p], a) for p, a in zip(params, axes)
+    ]
+    options = {"backend": backend, "grad_scale": 0.5}
+    update = jax.jit(functools.partial(update_in_place, rule, HYPER, **options))
+    new, kept = (update(wholes, grads, mu, nu, apply=flag, part=2)[0] for flag in (True, False))
+    for i, leaf in enumerate(zip(params, grads, mu, nu)):
+        np.testing.assert_allclose(new[i], expected_update(rule, HYPER, *leaf, 1)[0], 1e-5, 1e-5)
+        np.testing.assert_array_equal(kept[i], params[i])
+
+
 @pytest.mark.parametrize("backend", KERNELS)
 def test_sums_of_squares_are_per_leaf_and_show_an_overflow(backend):
     shapes = [*awkward_shapes(backend), (4096,)]
