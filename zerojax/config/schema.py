@@ -176,13 +176,13 @@ class Config:
             return {}
         return {"microbatches": self.batch_sizes(devices, rows).gradient_accumulation_steps}
 
-    def watch(self, step: Any, **keywords: Any) -> Any:
+    def watch(self, step: Any) -> Any:
         """What runs the config's monitors and profiler around `step`, or None if it has neither."""
         if not self.monitors.enabled and self.profiler.step is None:
             return None
         from zerojax.watch import Watch
 
-        return Watch(step, self.monitors, self.profiler, self._known_schedule, **keywords)
+        return Watch(step, self.monitors, self.profiler, self._known_schedule)
 
     def _known_schedule(self) -> optax.Schedule | None:
         known = "scheduler" in self._built and self.optimizer is not None

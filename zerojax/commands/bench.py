@@ -1,0 +1,102 @@
+"""Train a GPT on real text at each ZeRO stage, and print its speed and memory.
+
+Configs are layered in order, for example: gpt2_xl stage3 remat. The bundled ones are gpt2_tiny (the
+default model), gpt2_small, gpt2_medium, gpt2_large, gpt2_xl, llama_tiny, stage0 to stage3, fp32,
+bf16, fp16, accumulate, clip, remat and offload.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import sys
+from typing import Any
+
+from zerojax import arguments
+
+# Heading, key and format.
+_COLUMNS = (
+    ("stage", "stage", "{}".format),
+    ("tokens/s", "tokens_per_s", "{:,.0f}".format),
+    ("step ms", "step_time_s", lambda seconds: f"{seconds * 1e3:,.1f}"),
+    ("TFLOP/s", "tflops_per_device", "{:.3g}".format),
+    ("MFU", "mfu", "{:.1%}".format),
+    ("state MB", "state_bytes", lambda size: f"{size / 1e6:,.1f}"),
+    ("peak MB", "peak_bytes", lambda size: f"{size / 1e6:,.1f}"),
+    ("compile s", "compile_s", "{:.1f}".format),
+    ("first loss", "first_loss", "{:.4f}".format),
+    ("last loss", "last_loss", "{:.4f}".format),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("configs", nargs="*", metavar="CONFIG", help="gin or JSON files, or bundled configs")
+    add("--gin_file", "--gin-file", action="append", default=[], help="the same, as a flag")
+    arguments.add_gin_params(parser)
+    add("--data", metavar="FILE", help="text or .jsonl (default: Python's language reference)")
+    add("--json", action="store_true", help="print one JSON object for each stage")
+
+
+def _load(args: argparse.Namespace) -> Any:
+    """The config, over the tiny GPT if it names no model of its own."""
+    from zerojax.config import load
+
+    files = [*args.configs, *args.gin_file]
+    said = {binding.key for binding in load.read(files, args.gin_param, {}).bindings}
+    if "Config.model" in said:
+        return load.load_config(*files, gin_params=args.gin_param)
+    return load.load_config("gpt2_tiny", *files, gin_params=args.gin_param)
+
+
+def _line(cells: list[str]) -> str:
+    widths = (max(len(heading), 5 if key == "stage" else 8) for heading, key, _ in _COLUMNS)
+    return "  ".join(cell.rjust(width) for cell, width in zip(cells, widths))
+
+
+def _row(result: dict[str, Any]) -> str:
+    if "error" in result:
+        return f"{_line([str(result['stage'])])}  {result['error']}"
+    return _line(["-" if result[key] is None else show(result[key]) for _, key, show in _COLUMNS])
+
+
+def _json(result: dict[str, Any]) -> str:
+    nan = [
+        key
+        for key, value in result.items()
+        if isinstance(value, float) and not math.isfinite(value)
+    ]
+    return json.dumps(result | dict.fromkeys(nan), default=dataclasses.asdict)
+
+
+def run(args: argparse.Namespace) -> int:
+    import jax
+
+    import zerojax
+    from zerojax.training.benchmark import Benchmark
+
+    config = _load(args)
+    chosen = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen and jax.config.values["jax_num_cpu_devices"] < 0:
+        jax.config.update("jax_num_cpu_devices", config.bench.cpu_devices)
+    zerojax.init_distributed()
+    benchmark = Benchmark(config, args.data)
+    out = sys.stdout
+
+    def say(text: str) -> None:
+        if jax.process_index() == 0:
+            print(text, file=out, flush=True)
+
+    if not args.json:
+        say(f"{benchmark.describe()}\n\n{_line([heading for heading, _, _ in _COLUMNS])}")
+    ran = False
+    with contextlib.redirect_stdout(sys.stderr):  # the config's monitors and profiler print too
+        for stage in benchmark.stages:
+            result = benchmark.run(stage)
+            ran |= "error" not in result
+            say(_json(result) if args.json else _row(result))
+    if not args.json:
+        say("\nTFLOP/s and MB are for one device. Peak memory includes activations.")
+    return 0 if ran else 1

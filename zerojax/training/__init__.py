@@ -1,0 +1,1 @@
+"""What `zerojax train` and `zerojax bench` are made of. Both are ordinary users of `wrap`."""
