@@ -8,11 +8,14 @@ from zerojax.options import DynamicLossScale
 
 if TYPE_CHECKING:
     from zerojax import schedules
+    from zerojax.birth import init
     from zerojax.checkpoint import Checkpointer, load_safetensors
     from zerojax.config import Config, load_config
     from zerojax.distributed import init_distributed
+    from zerojax.monitors import Monitor
     from zerojax.optimizers import fused_adam, fused_adamw, fused_lamb
-    from zerojax.state import init, unshard
+    from zerojax.profiler import profile
+    from zerojax.state import unshard
     from zerojax.step import wrap
 
 # Loaded on first use: commands set XLA's flags before JAX is imported, and a program that
@@ -20,13 +23,15 @@ if TYPE_CHECKING:
 _HOMES = {
     "Checkpointer": "checkpoint",
     "Config": "config",
+    "Monitor": "monitors",
     "fused_adam": "optimizers",
     "fused_adamw": "optimizers",
     "fused_lamb": "optimizers",
-    "init": "state",
+    "init": "birth",
     "init_distributed": "distributed",
     "load_config": "config",
     "load_safetensors": "checkpoint",
+    "profile": "profiler",
     "schedules": "schedules",
     "unshard": "state",
     "wrap": "step",
@@ -38,6 +43,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "DynamicLossScale",
+    "Monitor",
     "StepError",
     "ZeroJaxError",
     "ZeroJaxWarning",
@@ -48,6 +54,7 @@ __all__ = [
     "init_distributed",
     "load_config",
     "load_safetensors",
+    "profile",
     "schedules",
     "unshard",
     "wrap",

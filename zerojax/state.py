@@ -1,4 +1,4 @@
-"""Moves state onto the devices and back: `init`, `place` and `unshard`."""
+"""Moves state onto the devices and back: `place` and `unshard`."""
 
 import functools
 from collections.abc import Callable
@@ -7,23 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh
 
 from zerojax import distributed
-from zerojax.compiler.layout import Devices, Layout, pad
+from zerojax.compiler.layout import Layout, pad
+from zerojax.distributed.arrays import is_key
 from zerojax.errors import StepError
 from zerojax.padded import Leaf, Padded
-
-
-def init(make_state: Callable[..., Any], *args: Any, mesh: Mesh | None = None) -> Any:
-    """`make_state(*args)`, with each large array born sharded: no device ever holds it whole.
-
-    The result may be any pytree or NNX objects, and suits a step of any stage. Arguments that are
-    not arrays are static.
-    """
-    from zerojax.compiler.birth import create  # the compiler itself uses `place`
-
-    return create(make_state, args, Devices.of(mesh))
 
 
 def unshard(tree: Any) -> Any:
@@ -52,10 +41,6 @@ def unshard(tree: Any) -> Any:
         return np.array(np.asarray(data)[(*map(slice, leaf.shape), ...)])
 
     return jax.tree.map(fetch, tree)
-
-
-def is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def stored(leaf: Any) -> Any:

@@ -75,7 +75,6 @@ class Op:
     Attributes:
       name: JAX's name for the primitive. Analyses know an operation by this alone.
       source: JAX's source info: the user's traceback and the name stack.
-      doubled: The entries of `params` that differ at twice the batch size, with those values.
     """
 
     name: str
@@ -86,7 +85,6 @@ class Op:
     bodies: tuple["Graph", ...] = ()
     phase: Phase = Phase.PLAIN
     source: Any = None
-    doubled: dict[str, Any] | None = None
     effectful: bool = False
 
     @property
@@ -226,3 +224,30 @@ class Edits:
             for op in graph.ops:
                 ops += [*self._before.get(op, ()), op, *self._after.get(op, ())]
             graph.ops = ops
+
+
+def redefine(op: Op, value: Value, dtype: Any = None) -> Value:
+    """Makes `op` define a new value in place of `value`, for a later operation to define that."""
+    fresh = value.like(dtype=dtype)
+    op.outs[op.outs.index(value)] = fresh
+    return fresh
+
+
+def sort(graph: Graph) -> bool:
+    """Delays each operation until its operands exist. False if they wait for each other."""
+    pending = {value for op in graph.ops for value in op.outs}
+    waiting: dict[Value, list[Op]] = {}
+    ordered = []
+    for next_op in graph.ops:
+        ready = [next_op]
+        for op in ready:
+            missing = next((value for value in reversed(op.reads) if value in pending), None)
+            if missing is not None:
+                waiting.setdefault(missing, []).append(op)
+                continue
+            ordered.append(op)
+            for value in op.outs:
+                pending.discard(value)
+                ready += waiting.pop(value, ())
+    graph.ops = ordered
+    return not waiting

@@ -134,7 +134,8 @@ class Layout:
     def default(cls, shape: Sequence[int], devices: Devices) -> "Layout":
         """The layout of a leaf whose step is not known yet."""
         large = math.prod(shape) >= Options.min_shard_size
-        return cls.of(shape, choose_dim(shape, devices.shards) if large else None, devices)
+        layers = (0,) if len(shape) > 2 else ()  # a stack that a scan will slice, most likely
+        return cls.of(shape, choose_dim(shape, devices.shards, layers) if large else None, devices)
 
     @property
     def is_padded(self) -> bool:

@@ -113,6 +113,8 @@ def _inline(closed: Any, args: list[Value], outer: _Context, ops: list[Op]) -> l
         op.source = source_info_util.SourceInfo(traceback, context.names)
         if op.name in _CALLS:
             outs = _inline_call(eqn, op, context, ops)
+        elif op.name == "add" and op.ins[1].zero and op.ins[0].shape == op.ins[1].shape != ():
+            outs = op.ins[:1]  # how optax freezes a weight: it comes back as it went in
         else:
             op.outs = outs = [_value(var) for var in eqn.outvars]
             op.effectful = any(type(e).__name__ != "NamedAxisEffect" for e in eqn.effects)

@@ -1,0 +1,278 @@
+"""The hot path: feeds a call's leaves to a compiled program, and rebuilds the step's result.
+
+A `Binding` works out once which leaves need moving, so that a call in the steady state does no
+Python work for each leaf of the state.
+"""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from zerojax import distributed
+from zerojax.compiler.analysis import Input
+from zerojax.compiler.call import NUMBERS, Call, Slot
+from zerojax.compiler.layout import Layout
+from zerojax.compiler.program import Program
+from zerojax.distributed.arrays import is_key
+from zerojax.errors import StepError
+from zerojax.padded import Leaf, Padded
+from zerojax.state import as_leaf, from_host, is_placed, place, stored
+
+_aval = operator.attrgetter("aval")
+
+
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return lambda items: tuple(items[i] for i in indices)
+
+
+def _describe(leaf: Any) -> Any:
+    """All that a binding assumes of a leaf that it does not pass on as it is."""
+    if isinstance(leaf, jax.Array | Padded):
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), leaf.sharding
+    return leaf.shape, leaf.dtype
+
+
+class Binding:
+    """A program, and what to do with the leaves of calls that look like `call`.
+
+    Attributes:
+      shared: The leaves that all processes must pass alike, by name.
+    """
+
+    def __init__(self, program: Program, call: Call, copies: "Copies") -> None:
+        self.program, self._copies = program, copies
+        self._structure, self._types = call.structure, list(map(type, call.leaves))
+        leaves, staged = call.leaves, program.analysis.staged
+        # The arrays of the step's closure follow the call's own leaves.
+        closure = [item for item in program.analysis.inputs if item.leaf is None]
+        index = {item: len(leaves) + i for i, item in enumerate(closure)}
+        index |= {item: item.leaf for item in program.analysis.inputs if item.leaf is not None}
+        layouts = program.plan.layouts
+        self._closure = [
+            copies.get(array, layouts[item.value]) for item, array in zip(closure, staged.captured)
+        ]
+        everything = [*leaves, *self._closure]
+        self.shared: dict[str, int] = {}
+        self._moves = [
+            (index[item], move)
+            for item in program.fed
+            if (move := self._move(item, everything[index[item]], index[item]))
+        ]
+        self._wrapped = [
+            i
+            for i, item in enumerate(program.fed)
+            if layouts[item.value].is_padded or isinstance(everything[index[item]], Leaf)
+        ]
+        self._fed = _picker([index[item] for item in program.fed])
+        self._donated_indices = [index[item] for item in program.donated]
+        self._donated = _picker(self._donated_indices)
+        others = set(index.values()) - set(self._donated_indices)
+        self._kept = _picker(sorted(others))
+        self._checked_buffers = False
+        self._plan_checks(call)
+        self._plan_result(index, len(everything))
+
+    def _plan_checks(self, call: Call) -> None:
+        leaves, specs = call.leaves, self.program.analysis.staged.specs
+        fed, moved = {item.leaf: item for item in self.program.fed}, dict(self._moves)
+        idle, watched = [], []
+        for i in (i for i in specs if type(leaves[i]) not in NUMBERS):
+            on_device = isinstance(leaves[i], jax.Array)
+            if on_device and i not in fed:
+                idle.append(i)
+            # The executable checks the state that reaches it untouched, faster than Python could.
+            elif not on_device or i in moved or fed[i].axis is not None:
+                watched.append(i)
+        self._idle, self._watched = _picker(idle), _picker(watched)
+        self._statics = _picker([i for i in range(len(leaves)) if i not in specs])
+        self._expected = self._observe(leaves)
+
+    def _observe(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        return (
+            self._statics(leaves),
+            list(map(_describe, self._watched(leaves))),
+            list(map(_aval, self._idle(leaves))),
+        )
+
+    def matches(self, call: Call) -> bool:
+        return (
+            call.structure == self._structure
+            and list(map(type, call.leaves)) == self._types
+            and self._observe(call.leaves) == self._expected
+        )
+
+    def still_fits(self, call: Call) -> bool:
+        """The part of `matches` that is left to the executable."""
+        moved, layouts = dict(self._moves), self.program.plan.layouts
+        for item in self.program.fed:
+            leaf = None if item.leaf is None or item.leaf in moved else call.leaves[item.leaf]
+            if isinstance(leaf, jax.Array | Padded) and (
+                leaf.is_deleted()
+                or leaf.dtype != item.value.dtype
+                or not is_placed(leaf, layouts[item.value])
+            ):
+                return False
+        return True
+
+    def _move(self, item: Input, leaf: Any, index: int) -> Callable[[Any], Any] | None:
+        """What brings such a leaf to where the program wants it."""
+        layout, dtype = self.program.plan.layouts[item.value], item.value.dtype
+        several = self.program.devices.processes > 1
+        if is_placed(leaf, layout) and leaf.dtype == dtype:
+            return None
+        if item.axis is not None:
+            if several:
+                return lambda x: distributed.global_batch(x, layout.sharding, item.axis or 0)
+            if isinstance(leaf, np.ndarray):
+                return None  # the executable slices it for the devices by itself
+            return lambda x: jax.device_put(x, layout.sharding)
+        if item.replaced:
+            return functools.partial(_place_state, layout=layout, dtype=dtype)
+        is_local = not isinstance(stored(leaf), jax.Array) or stored(leaf).is_fully_addressable
+        if (
+            several
+            and is_local
+            and not self.program.plan.is_large(item.value)
+            and item.output is None
+        ):
+            self.shared[item.name] = index
+            return functools.partial(_replicate, layout=layout, dtype=dtype)
+        if type(leaf) in NUMBERS:
+            return lambda x: _replicate(x, layout, dtype) if several else np.asarray(x, dtype)
+        return lambda x: self._copies.get(x, layout)
+
+    def _plan_result(self, index: dict[Input, int], count: int) -> None:
+        """The result's leaves are picked from: outputs, placed leaves, given leaves, statics."""
+        program, analysis = self.program, self.program.analysis
+        inputs = {item.value: item for item in analysis.inputs}
+        computed = {output: i for i, output in enumerate(program.computed)}
+        outputs, picks, self._constants = iter(enumerate(analysis.graph.outputs)), [], []
+        self._slots: list[tuple[int, int]] = []
+        self.sources: list[Input | None] = []
+        state = {item.output: item for item in analysis.inputs}
+        for position, leaf in enumerate(analysis.staged.leaves):
+            output, value = (None, None) if leaf is not None else next(outputs)
+            self.sources.append(None if output is None else state.get(output))
+            if output in computed:
+                picks.append(computed[output])
+            elif value is not None:
+                item = inputs[value]
+                # Frozen weights come back as placed, so that they are not moved again.
+                placed = analysis.trains and item.output == output and self._is_array(index[item])
+                picks.append(len(computed) + index[item] + (0 if placed else count))
+            else:
+                picks.append(len(computed) + 2 * count + len(self._constants))
+                self._constants.append(leaf)
+                if isinstance(leaf, Slot):
+                    self._slots.append((position, leaf.index))
+        self._result = _picker(picks)
+        self._padded = [(i, x) for i, x in enumerate(program.results) if x.is_padded]
+
+    def _is_array(self, index: int) -> bool:
+        return self._types[index] not in NUMBERS
+
+    def run(self, call: Call, own: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The leaves of the result, and the step's own new state."""
+        program = self.program
+        executable = program.compiled  # whatever can fail does so before anything is moved
+        given = call.leaves + self._closure
+        placed = given.copy()
+        if not self._checked_buffers:
+            _require_alive(program, call)
+        for i, move in self._moves:
+            placed[i] = move(placed[i])
+        self._separate(placed)
+        args = self._fed(placed)
+        if self._wrapped:
+            args = list(args)
+            for i in self._wrapped:
+                args[i] = stored(args[i])
+        outputs = executable(*args, *own)
+        count = len(program.computed)
+        for i, layout in self._padded:
+            outputs[i] = as_leaf(outputs[i], layout)
+        return self._result([*outputs[:count], *placed, *given, *self._constants]), outputs[count:]
+
+    def _separate(self, leaves: list[Any]) -> None:
+        """Copies each donated buffer that the call also holds in another place."""
+        identify: Callable[[Any], Any] = id if self._checked_buffers else _buffer
+        donated = set(map(identify, self._donated(leaves)))
+        seen = set(map(identify, self._kept(leaves)))
+        self._checked_buffers = True
+        if len(donated) == len(self._donated_indices) and donated.isdisjoint(seen):
+            return
+        for i, item in zip(self._donated_indices, self.program.donated):
+            if (identity := identify(leaves[i])) in seen:
+                layout = self.program.plan.layouts[item.value]
+                leaves[i] = as_leaf(jax.device_put(stored(leaves[i]), may_alias=False), layout)
+            seen.add(identity)
+
+    def rebuild(self, call: Call, leaves: Sequence[Any]) -> Any:
+        """What the step returns. Its NNX arguments are brought up to date."""
+        if self._slots:
+            leaves = list(leaves)
+            for position, index in self._slots:
+                leaves[position] = call.roots[index]
+        result, variables = self.program.analysis.staged.tree.unflatten(leaves)
+        if call.objects:
+            call.objects.write(call.roots, variables)
+        return result
+
+
+def _buffer(leaf: Any) -> Any:
+    """Two arrays can share memory, as after a `device_put` that had nothing to do."""
+    data = stored(leaf)
+    if not isinstance(data, jax.Array) or not data.size or data.is_deleted():
+        return id(data)
+    return data.addressable_data(0).unsafe_buffer_pointer()
+
+
+def _require_alive(program: Program, call: Call) -> None:
+    for item in program.fed:
+        data = None if item.leaf is None else stored(call.leaves[item.leaf])
+        if isinstance(data, jax.ShapeDtypeStruct):
+            raise StepError(f"{item.name} is only a shape. Use step.lower() or step.report().")
+        if isinstance(data, jax.Array) and data.is_deleted():
+            raise StepError(
+                f"{item.name} was donated to an earlier step and no longer exists. Pass the state "
+                "that the step returned, or wrap it with donate=False."
+            )
+
+
+def _place_state(leaf: Any, layout: Layout, dtype: Any) -> Any:
+    leaf = np.asarray(leaf, dtype) if type(leaf) in NUMBERS else leaf
+    placed = leaf if is_placed(leaf, layout) else place(leaf, layout)
+    return placed if placed.dtype == dtype else as_leaf(stored(placed).astype(dtype), layout)
+
+
+def _replicate(leaf: Any, layout: Layout, dtype: Any) -> Any:
+    """A small value that each process has, as one array, without communication."""
+    if isinstance(leaf, jax.Array) and is_key(leaf):
+        data = np.asarray(jax.random.key_data(leaf))
+        whole = from_host(data, Layout(data.shape, data.shape, layout.sharding))
+        return jax.random.wrap_key_data(whole, impl=jax.random.key_impl(leaf))
+    return from_host(np.asarray(leaf, dtype), layout)
+
+
+class Copies:
+    """The placed copy of each array that a step only reads, for as long as the array lives."""
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[int, Layout], tuple[Any, Any]] = {}
+
+    def get(self, leaf: Any, layout: Layout) -> Any:
+        if is_placed(leaf, layout):
+            return leaf
+        if not isinstance(leaf, jax.Array | Leaf) or not leaf.ndim:  # NumPy's can change in place
+            return place(leaf, layout)
+        key, copies = (id(leaf), layout), self._copies
+        if key not in copies or stored(copies[key][1]).is_deleted():
+            copies[key] = weakref.ref(leaf, lambda _: copies.pop(key, None)), place(leaf, layout)
+        return copies[key][1]

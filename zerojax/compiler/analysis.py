@@ -1,0 +1,234 @@
+"""Everything that is known about one signature of a step before it is changed in any way."""
+
+import dataclasses
+import functools
+from collections.abc import Collection
+
+import jax.numpy as jnp
+import numpy as np
+
+from zerojax.compiler import batch, classify
+from zerojax.compiler.call import Spec, both_spellings
+from zerojax.compiler.classify import Role
+from zerojax.compiler.flow import Flow
+from zerojax.compiler.graph import CAST, Graph, Phase, Value
+from zerojax.compiler.pairing import pair
+from zerojax.compiler.staging import Staged, Stager
+from zerojax.errors import StepError
+from zerojax.options import Options
+
+HALF = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
+
+
+@dataclasses.dataclass(eq=False)
+class Input:
+    """One array that the step takes.
+
+    Attributes:
+      leaf: Its index among the leaves of the call; None if the step closes over it.
+      output: The index of the output that it comes back as, if it is state.
+      replaced: Whether that output is another array.
+      promoted: Whether it arrived in half precision, and is kept as an fp32 master.
+      axis: Its batch axis, if it is part of the batch.
+    """
+
+    value: Value
+    name: str
+    leaf: int | None
+    role: Role = Role.OTHER
+    output: int | None = None
+    replaced: bool = False
+    promoted: bool = False
+    axis: int | None = None
+
+
+@dataclasses.dataclass
+class Analysis:
+    """A staged step with its roles.
+
+    Attributes:
+      inputs: One for each input of the graph, in order.
+      gradients: What leaves each backward pass.
+      obstacle: Why the batch could not be followed through the step, if it could not.
+      plain_batch: Whether all arrays of the batch's arguments have the same number of rows.
+    """
+
+    staged: Staged
+    inputs: list[Input]
+    gradients: list[list[Value]]
+    trains: bool
+    obstacle: str | None
+    plain_batch: bool
+
+    @property
+    def graph(self) -> Graph:
+        return self.staged.graph
+
+    @property
+    def rows(self) -> int | None:
+        """The size of the whole batch."""
+        return next((i.value.shape[i.axis] for i in self.inputs if i.axis is not None), None)
+
+    def values(self, *roles: Role) -> list[Value]:
+        return [item.value for item in self.inputs if item.role in roles]
+
+
+class _Draft:
+    """A staged step, with its state found."""
+
+    def __init__(self, stager: Stager, staged: Staged) -> None:
+        self.stager, self.staged, self.graph = stager, staged, staged.graph
+        self.flow = Flow(self.graph)
+        self.after_backward = classify.mark_update(self.flow)
+        names, pairs = stager.call.names(stager.fn), self._pairs()
+        self.inputs = []
+        for i, (leaf, value) in enumerate(zip(staged.specs, self.graph.inputs)):
+            replaced = i in pairs and self.graph.outputs[pairs[i]] is not value
+            self.inputs.append(
+                Input(value, names[leaf], leaf, output=pairs.get(i), replaced=replaced)
+            )
+
+    def _pairs(self) -> dict[int, int]:
+        paths = [tuple(map(str, path)) for path in self.stager.call.paths()]
+        ins = [paths[leaf] for leaf in self.staged.specs]
+        outs = [tuple(map(str, path)) for path in self.staged.output_paths()]
+        # The variables of NNX objects are the last inputs and outputs, and pair up in order.
+        variables = sum(path[0] == "[2]" for path in ins)
+        pairs = pair(
+            self.graph, self.flow, ins[: len(ins) - variables], [p for p in outs if p[0] == "[0]"]
+        )
+        slots = {path[1:]: j for j, path in enumerate(outs) if path[0] == "[1]"}
+        return pairs | {
+            i: slots[p[1:]] for i, p in enumerate(ins) if p[0] == "[2]" and p[1:] in slots
+        }
+
+    def result(self, item: Input) -> Value | None:
+        return None if item.output is None else self.graph.outputs[item.output]
+
+    @functools.cached_property
+    def trained(self) -> list[Input]:
+        return [i for i in self.inputs if i.replaced and self.result(i) in self.after_backward]
+
+
+def analyse(stager: Stager, options: Options, processes: int) -> Analysis:
+    """Traces and classifies a call. With several processes, each passes a part of the batch."""
+    draft = _Draft(stager, stager.first())
+    promoted: Collection[int | None] = ()
+    if options.precision and (promoted := _half_precision_state(draft, options)):
+        draft = _with_masters(draft, promoted)
+    state = {item.leaf for item in draft.inputs if item.output is not None}
+    told = both_spellings(stager.fn, options.batch_argnums or ())
+    found = []
+    if options.batch_argnums != ():
+        trained = {item.leaf for item in draft.trained}
+        found = batch.guesses(stager, draft.staged, state, trained, told)
+    guess = next((g for g in found if batch.confirm(stager, draft.staged, g)), None)
+    obstacle = None
+    if guess is None:
+        # The batch is still split, if it is clear which it is: XLA works out the rest.
+        clear = found and (told or (found[0].plain and state.isdisjoint(found[0].axes)))
+        guess = found[0] if clear else batch.Guess({}, plain=False)
+        obstacle = (
+            "it does something else at another batch size, as when the size is written into it"
+            if clear
+            else "none of its arguments is a batch (batch_argnums= names one)"
+        )
+    if processes > 1 and guess.axes:
+        draft = _Draft(stager, stager.at(guess.scaled(draft.staged.specs, processes)))
+        if obstacle is None and not batch.confirm(stager, draft.staged, guess):
+            obstacle = "it does something else at the batch size of all processes together"
+    for item in draft.inputs:
+        item.promoted = item.leaf in promoted
+        if item.promoted:
+            _keep_master(draft, item)
+        if item.leaf in guess.axes:
+            item.role, item.axis, item.output = Role.BATCH, guess.axes[item.leaf], None
+            item.replaced = False
+    if obstacle:
+        classify.estimate_activations(
+            draft.flow, [i.value for i in draft.inputs if i.axis is not None]
+        )
+    _lift_constants(draft, options.min_shard_size)
+    _assign_roles(draft)
+    gradients = classify.gradients(draft.graph, draft.flow)
+    if obstacle:  # without axes, a gradient of the batch looks like any other
+        shapes = {item.value.shape for item in draft.trained}
+        gradients = [kept for some in gradients if (kept := [g for g in some if g.shape in shapes])]
+    trains = any(op.phase is Phase.BACKWARD for op in draft.flow.ops)
+    return Analysis(draft.staged, draft.inputs, gradients, trains, obstacle, guess.plain)
+
+
+def _assign_roles(draft: _Draft) -> None:
+    weights = classify.weights(draft.flow)
+    for item in draft.inputs:
+        if item.role is Role.BATCH:
+            continue
+        result = draft.result(item)
+        if result is not None and result.shape != item.value.shape:
+            raise StepError(
+                f"The step takes {item.name} with shape {item.value.shape} and returns it with "
+                f"shape {result.shape}. State must keep its shape: create it at the final one."
+            )
+        item.role = classify.role(
+            item.value, item.value in weights, result is not None, item.replaced
+        )
+
+
+def _lift_constants(draft: _Draft, threshold: int) -> None:
+    """Makes inputs of large arrays in the step's closure, which would be compiled into it."""
+    lifted: dict[int, Value] = {}
+    for op in draft.flow.ops:
+        for value in op.ins:
+            if value.const is not None and value.size >= max(threshold, 2**14) and not value.active:
+                lifted[id(value)] = value
+    for number, value in enumerate(lifted.values()):
+        draft.staged.captured.append(value.const)
+        value.const = None
+        draft.graph.inputs.append(value)
+        draft.inputs.append(Input(value, f"<closure {number}>", None))
+
+
+def _half_precision_state(draft: _Draft, options: Options) -> set[int | None]:
+    """The leaves that need fp32 masters: all half-precision state, if a parameter is among it."""
+    weights = classify.weights(draft.flow)
+    parameters = [item for item in draft.trained if item.value in weights]
+    for item in parameters:
+        dtype = item.value.dtype
+        if jnp.issubdtype(dtype, jnp.inexact) and dtype not in (np.float32, *HALF):
+            raise StepError(
+                f"precision={options.precision!r} cannot train {item.name}, which is {dtype}. "
+                "Cast it to float32, bfloat16 or float16, or drop `precision`."
+            )
+    if not any(item.value.dtype in HALF for item in parameters):
+        return set()
+    return {item.leaf for item in draft.trained if item.value.dtype in HALF}
+
+
+def _with_masters(draft: _Draft, promoted: Collection[int | None]) -> _Draft:
+    # Traced anew rather than retyped: in the first graph, a decay of 0.999 is already bf16's 1.0.
+    specs = {
+        leaf: Spec(spec.shape, np.dtype(np.float32)) if leaf in promoted else spec
+        for leaf, spec in draft.staged.specs.items()
+    }
+    try:
+        return _Draft(draft.stager, draft.stager.at(specs))
+    except (TypeError, ValueError) as error:
+        raise StepError(
+            "`precision` keeps fp32 masters of half-precision weights, but the step fails on fp32 "
+            f"weights: {str(error).splitlines()[0]} Cast the weights inside the model, or pass "
+            "its inputs in float32."
+        ) from error
+
+
+def _keep_master(draft: _Draft, item: Input) -> None:
+    """Undoes the step's own rounding of a new weight to half precision."""
+    result = draft.result(item)
+    if item.output is None or result is None or result.dtype == np.float32:
+        return
+    op = draft.flow.producer(result)
+    if op is None or op.name != CAST or op.ins[0].dtype != np.float32:
+        raise StepError(
+            f"`precision` keeps an fp32 master of {item.name}, but the step computes its update in "
+            f"{result.dtype}. Remove the casts from the update, or drop `precision`."
+        )
+    draft.graph.outputs[item.output] = op.ins[0]

@@ -1,0 +1,252 @@
+"""Gathers sharded weights for the work that uses them, and no sooner than needed.
+
+Left alone, XLA would gather each weight once and hold it from forward to backward. So weights go
+in buckets, in order of use, and a barrier at the start of each bucket's work both waits for that
+bucket and releases the next one's gather. In a scan over layers, the bucket that follows the last
+is the first of the next iteration.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+
+import numpy as np
+from jax import lax
+
+from zerojax.compiler import collectives
+from zerojax.compiler.analysis import HALF
+from zerojax.compiler.flow import Flow
+from zerojax.compiler.graph import (
+    BARRIER,
+    CAST,
+    Edits,
+    Graph,
+    Op,
+    Phase,
+    Value,
+    barrier,
+    clone,
+    constant,
+    prune,
+    redefine,
+    sort,
+    substitute,
+)
+from zerojax.compiler.passes.reduce import REDUCE
+from zerojax.compiler.plan import Dims, Plan
+
+GATHER = "gather_weight"
+TIE = "tie"  # a barrier that only orders work, and that pruning must leave whole
+BUCKET_BYTES = 64 << 20
+
+_MODEL = (Phase.FORWARD, Phase.RECOMPUTE, Phase.BACKWARD)
+
+
+def apply(graph: Graph, plan: Plan, dims: Dims) -> None:
+    if plan.options.stage < 3 and plan.options.precision:
+        _gather_copies_once(graph, plan, dims)
+    sharded = _sharded(graph, plan)
+    # A checkpoint's barrier would keep its weights from being fetched ahead. Ours take its place.
+    barriers = [op for op in graph.walk() if op.name == BARRIER]
+    bypass = {out: v for op in barriers for v, out in zip(op.ins, op.outs) if v in sharded}
+    for out, value in bypass.items():
+        bypass[out] = bypass.get(value, value)
+    substitute(graph.ops, bypass)
+    _Scheduler(plan, dims, sharded).schedule(graph)
+    prune(graph)
+
+
+def _sharded(graph: Graph, plan: Plan) -> Collection[Value]:
+    """The values that are made from sharded state, and not by work on the batch."""
+    seeds = [value for value, layout in plan.layouts.items() if layout.dim is not None]
+    flow = Flow(graph)
+    if plan.options.stage:
+        seeds += [op.outs[0] for op in flow.ops if op.name == REDUCE]
+    return flow.downstream(
+        seeds, lambda e: not e.dst.active and bool(e.dst.shape) and e.op.name != GATHER
+    )
+
+
+def _gather(beside: Op, shard: Value, whole: Value, dim: int, plan: Plan) -> Op:
+    fn = functools.partial(collectives.gather, devices=plan.devices, dim=dim)
+    return beside.beside(GATHER, fn, [shard], [whole])
+
+
+def _gather_copies_once(graph: Graph, plan: Plan, dims: Dims) -> None:
+    """Below stage 3, the half-precision copy of the masters is whole for all of the step."""
+    sharded, edits = _sharded(graph, plan), Edits()
+    for op in graph.ops:
+        if op.name == CAST and op.phase is not Phase.UPDATE and op.ins[0] in sharded:
+            copy = op.outs[0]
+            if copy.dtype in HALF and plan.is_large(copy) and dims[copy] is not None:
+                edits.after(op, _gather(op, redefine(op, copy), copy, dims[copy], plan))
+    edits.apply(graph)
+
+
+@dataclasses.dataclass
+class _Bucket:
+    """Weights that are gathered together, for the operations from `start` to the next bucket."""
+
+    start: Op
+    weights: list[Value] = dataclasses.field(default_factory=list)
+    users: list[Op] = dataclasses.field(default_factory=list)
+    whole: dict[Value, Value] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class _Scheduler:
+    plan: Plan
+    dims: Dims
+    sharded: Collection[Value]
+
+    def _is_shard(self, value: Value) -> bool:
+        return value in self.sharded and self.plan.is_large(value) and self.dims[value] is not None
+
+    def _needs(self, op: Op) -> list[Value]:
+        """The weights that must be whole before `op` starts."""
+        if not op.bodies:
+            uses = op.name != BARRIER and any(out.active for out in op.outs)
+            return [value for value in op.ins if uses and self._is_shard(value)]
+        if op.phase not in _MODEL or op.params.get("microbatches"):
+            return []
+        # A weight that every iteration reads, and stacks whose slices are too small to send singly.
+        direct = {value for body in op.bodies for inner in body.ops for value in self._needs(inner)}
+        needs = [value for value in op.reads[len(op.ins) :] if value in direct]
+        if op.name == "scan":
+            scanned = list(zip(op.ins, op.bodies[0].inputs))[op.params["carries"] :]
+            needs += [s for s, x in scanned if self._is_shard(s) and not self.plan.is_large(x)]
+        return needs
+
+    def _buckets(self, graph: Graph) -> list[_Bucket]:
+        uses = [(op, needs) for op in graph.ops if (needs := self._needs(op))]
+        limit = min(BUCKET_BYTES, max((v.nbytes for _, needs in uses for v in needs), default=0))
+        buckets: list[_Bucket] = []
+        for op, needs in uses:
+            full = buckets and sum(value.nbytes for value in buckets[-1].weights) >= limit
+            if not buckets or (full and any(value.active for value in op.ins)):
+                buckets.append(_Bucket(op))
+            buckets[-1].users.append(op)
+            buckets[-1].weights += [v for v in dict.fromkeys(needs) if v not in buckets[-1].weights]
+        return buckets
+
+    def schedule(self, graph: Graph, loop: Op | None = None) -> list[Op]:
+        """Schedules `graph`, the body of `loop`. Returns what must run before that loop."""
+        buckets, early = self._buckets(graph), _early_values(graph)
+        position = {value: i for i, op in enumerate(graph.ops) for value in op.outs}
+        edits, prologue, ahead = Edits(), [], None
+        if buckets and loop and loop.name == "scan":
+            ahead = _Lookahead(loop, [value for value in buckets[0].weights if value in early])
+            buckets[0].whole = ahead.start(self._gather, prologue)
+        for bucket, following in zip(buckets, [*buckets[1:], None]):
+            op = bucket.start
+            # The latest activation: in backward a cotangent, not one that forward saved long ago.
+            active = [i for i, value in enumerate(op.ins) if value.active]
+            anchor = max(active, key=lambda i: position.get(op.ins[i], -1), default=None)
+            late = [value for value in bucket.weights if value not in bucket.whole]
+            bucket.whole |= zip(late, self._release(op, anchor, {}, late, edits))
+            if following:
+                # Where forward turns into backward, one weight is needed twice in a row.
+                kept = {v: whole for v, whole in bucket.whole.items() if v in following.weights}
+                shards = [v for v in following.weights if v in early and v not in kept]
+                wholes = self._release(op, anchor, bucket.whole, shards, edits)
+                following.whole = kept | dict(zip(shards, wholes))
+            elif ahead:
+                shards, views = ahead.next_shards(self.dims)
+                edits.before(op, *views)
+                ahead.carry(self._release(op, anchor, bucket.whole, shards, edits))
+            substitute(bucket.users, bucket.whole)
+        for op in graph.ops:
+            for body in op.bodies:
+                edits.before(op, *self.schedule(body, op))
+        edits.apply(graph)
+        sort(graph)
+        return prologue
+
+    def _gather(self, op: Op, shard: Value, like: Value) -> Op:
+        return _gather(op, shard, like.like(), self.dims[like], self.plan)
+
+    def _release(
+        self,
+        op: Op,
+        anchor: int | None,
+        awaited: dict[Value, Value],
+        shards: list[Value],
+        edits: Edits,
+    ) -> list[Value]:
+        """Gathers `shards`, once the operand `anchor` of `op` and the weights `awaited` exist."""
+        held = shards
+        if shards and anchor is not None:
+            tie = barrier(op, [op.ins[anchor], *shards, *awaited.values()], TIE)
+            edits.before(op, tie)
+            # XLA drops the operands of a barrier whose results nothing reads.
+            op.ins[anchor], held = tie.outs[0], tie.outs[1 : 1 + len(shards)]
+            awaited.update(zip(awaited, tie.outs[1 + len(shards) :]))
+        gathers = [self._gather(op, shard, like) for shard, like in zip(held, shards)]
+        edits.before(op, *gathers)
+        return [gather.outs[0] for gather in gathers]
+
+
+def _early_values(graph: Graph) -> set[Value]:
+    """The values that `graph` can compute before any of its work on the batch."""
+    early = {value for value in (*graph.inputs, *graph.free()) if not value.active}
+    for op in graph.ops:
+        if not op.bodies and all(value in early or value.const is not None for value in op.ins):
+            early.update(out for out in op.outs if not out.active)
+    return early
+
+
+class _Lookahead:
+    """Carries a scan's first weights, gathered, from each iteration into the next."""
+
+    def __init__(self, loop: Op, weights: list[Value]) -> None:
+        self.loop, self.body = loop, loop.bodies[0]
+        carries = loop.params["carries"]
+        self.stacks = dict(zip(self.body.inputs[carries:], loop.ins[carries:]))
+        flow = Flow(self.body)
+        sources = {weight: flow.upstream([weight]) for weight in weights}
+        self.weights = [
+            weight
+            for weight in weights
+            if any(value in self.stacks for value in sources[weight])
+            and not any(value in sources[weight] for value in self.body.inputs[:carries])
+        ]
+        self.sources = flow.upstream(self.weights)
+        self.views = [op for op in self.body.ops if any(out in self.sources for out in op.outs)]
+        self.order = np.arange(loop.params["length"], dtype=np.int32)
+
+    def _shards_at(self, index: Value) -> tuple[list[Value], list[Op]]:
+        take = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
+        renamed = {x: x.like() for x in self.stacks if x in self.sources}
+        ops = [
+            self.loop.beside("layer", take, [self.stacks[x], index], [renamed[x]]) for x in renamed
+        ]
+        ops += [clone(op, renamed) for op in self.views]
+        return [renamed[weight] for weight in self.weights], ops
+
+    def start(
+        self, gather: Callable[[Op, Value, Value], Op], prologue: list[Op]
+    ) -> dict[Value, Value]:
+        """Gathers the first iteration's weights in `prologue`. Returns them as the body sees them."""
+        first = self.order.size - 1 if self.loop.params["reverse"] else 0
+        shards, views = self._shards_at(constant(first, np.int32))
+        gathers = [gather(self.loop, shard, like) for shard, like in zip(shards, self.weights)]
+        prologue += [*views, *gathers]
+        carried = {weight: weight.like() for weight in self.weights}
+        self.loop.ins[:0] = [op.outs[0] for op in gathers]
+        self.loop.outs[:0] = [weight.like() for weight in self.weights]
+        self.body.inputs[:0] = carried.values()
+        self.loop.params["carries"] += len(carried)
+        return carried
+
+    def next_shards(self, dims: Dims) -> tuple[list[Value], list[Op]]:
+        """The next iteration's weights, still sharded, and the operations that make them."""
+        step = -1 if self.loop.params["reverse"] else 1
+        index = Value((), np.dtype(np.int32))
+        self.loop.ins.append(constant(np.clip(self.order + step, 0, self.order.size - 1), np.int32))
+        self.body.inputs.append(index)
+        shards, views = self._shards_at(index)
+        dims.update((shard, dims[like]) for shard, like in zip(shards, self.weights))
+        return shards, views
+
+    def carry(self, gathered: list[Value]) -> None:
+        self.body.outputs[:0] = gathered

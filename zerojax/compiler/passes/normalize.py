@@ -1,0 +1,92 @@
+"""Respells some operations, with the same results, so that later passes see what they do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from zerojax.compiler.evaluate import evaluate
+from zerojax.compiler.flow import Flow
+from zerojax.compiler.graph import Edits, Graph, Op, Value, prune, redefine
+from zerojax.compiler.layout import Devices
+
+
+def apply(graph: Graph, devices: Devices) -> None:
+    flow, edits = Flow(graph), Edits()
+    for op in flow.ops:
+        if op.name == "sharding_constraint" and not devices.model_axes:
+            # The step's own idea of data parallelism, which ours replaces.
+            op.name, op.fn, op.params = "copy", lambda x: x, {}
+        if op.name in ("gather", "scatter-add") and op.ins[0].active and op.ins[1].active:
+            _pair_rows(op, flow, edits)
+        if op.name == "scatter-add" and op.ins[2].active and not op.ins[0].active:
+            _start_from_zero(op, edits)
+    edits.apply(graph)
+    prune(graph)
+
+
+def _start_from_zero(op: Op, edits: Edits) -> None:
+    """`counts.at[ids].add(1)` is a sum over the batch, once `counts` is added apart."""
+    start, total = op.ins[0], op.outs[0]
+    if not start.zero:
+        op.ins[0] = zeros = Value(start.shape, start.dtype, zero=True)
+        edits.before(
+            op, op.beside("zeros", lambda: jnp.zeros(zeros.shape, zeros.dtype), [], [zeros])
+        )
+        edits.after(op, op.beside("add", lax.add, [start, redefine(op, total)], [total]))
+
+
+def _pair_rows(op: Op, flow: Flow, edits: Edits) -> None:
+    """`logits[arange(n), labels]` reads each row's own entry: say so with a batching dimension."""
+    operand, indices = op.ins[:2]
+    numbers = op.params["dimension_numbers"]
+    indexed, dropped, paired = (
+        ("start_index_map", "collapsed_slice_dims", "start_indices_batching_dims")
+        if op.name == "gather"
+        else (
+            "scatter_dims_to_operand_dims",
+            "inserted_window_dims",
+            "scatter_indices_batching_dims",
+        )
+    )
+    dims, joined = getattr(numbers, indexed), flow.producer(indices)
+    if (
+        operand.axis not in getattr(numbers, dropped)
+        or operand.axis not in dims
+        or indices.axis is None
+        or numbers.operand_batching_dims
+        or joined is None
+        or joined.name != "concatenate"
+        or len(joined.ins) != len(dims)
+        or operand.shape[operand.axis] != indices.shape[indices.axis]
+    ):
+        return
+    position = dims.index(operand.axis)
+    if not _counts_rows(joined.ins[position], flow):
+        return
+    rest = indices.like((*indices.shape[:-1], len(dims) - 1))
+    others = [value for i, value in enumerate(joined.ins) if i != position]
+    edits.before(
+        op, Op(joined.name, others, [rest], joined.fn, joined.params, (), op.phase, op.source)
+    )
+    op.ins[1] = rest
+    without = {
+        field: tuple(dim for dim in getattr(numbers, field) if dim != operand.axis)
+        for field in (indexed, dropped)
+    }
+    op.params["dimension_numbers"] = numbers._replace(
+        operand_batching_dims=(operand.axis,), **{paired: (indices.axis,)}, **without
+    )
+
+
+def _counts_rows(value: Value, flow: Flow) -> bool:
+    """Whether `value` is a constant that holds each row's own number."""
+    sources = flow.upstream([value])
+    if value.axis is None or any(v.const is None and not flow.producer(v) for v in sources):
+        return False
+    ops = [op for op in flow.ops if any(out in sources for out in op.outs)]
+    if any(op.bodies or any(v not in sources for v in op.ins) for op in ops):
+        return False
+    with jax.ensure_compile_time_eval():
+        [numbers] = evaluate(Graph([], ops, [value]), [])
+    return np.array_equal(numbers, np.indices(value.shape)[value.axis])

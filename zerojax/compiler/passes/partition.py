@@ -1,0 +1,101 @@
+"""Spreads a step over the devices: the batch by rows, and state and gradients as planned."""
+
+import functools
+from collections.abc import Collection
+
+from zerojax.compiler import collectives
+from zerojax.compiler.classify import Role
+from zerojax.compiler.flow import Flow
+from zerojax.compiler.graph import (
+    PRODUCTS,
+    Edits,
+    Graph,
+    Op,
+    Phase,
+    Value,
+    barrier,
+    redefine,
+    sort,
+    substitute,
+)
+from zerojax.compiler.passes import gather, reduce
+from zerojax.compiler.passes.guard import NORMS
+from zerojax.compiler.plan import SHARDED_FROM, Dims, Plan
+
+
+def apply(graph: Graph, plan: Plan, gradients: Collection[Value], scale: Value | None) -> Dims:
+    """Returns the dimension along which each large value is sharded."""
+    dims = plan.spread(Flow(graph))
+    if plan.devices.count == 1:
+        return dims
+    reduce.apply(graph, plan, dims, scale)
+    gather.apply(graph, plan, dims)
+    if plan.options.stage >= SHARDED_FROM[Role.GRADIENT]:
+        for body in graph.graphs():
+            _reduce_promptly(body)
+    _pin(graph, plan, dims, set(gradients))
+    return dims
+
+
+def _reduce_promptly(graph: Graph) -> None:
+    """Makes backward wait for the reductions it started a bucket ago.
+
+    XLA is otherwise free to put them all off until the end, and to hold every gradient whole.
+    """
+    sizes = [op.outs[0].nbytes for op in graph.ops if op.name == reduce.REDUCE]
+    limit = min(gather.BUCKET_BYTES, max(sizes, default=0))
+    started: list[Value] = []
+    due: list[Value] = []
+    renamed: dict[Value, Value] = {}
+    edits, cotangents, totals = Edits(), set(), set()
+    for op in graph.ops:
+        if any(out.active for out in op.outs) and not totals.isdisjoint(op.reads):
+            due, started = [], []  # work that needs a total cannot also come before its barrier
+        if not totals.isdisjoint(op.reads):
+            totals.update(out for out in op.outs if not out.active)
+        if op.name == reduce.REDUCE:
+            totals.update(op.outs)
+            started.append(op.outs[0])
+        elif op.name in PRODUCTS and sum(value.nbytes for value in started) >= max(limit, 1):
+            anchor = next((i for i, value in enumerate(op.ins) if value in cotangents), None)
+            if anchor is not None:
+                if due:
+                    tie = barrier(op, [op.ins[anchor], *due], gather.TIE)
+                    op.ins[anchor] = tie.outs[0]
+                    renamed.update(zip(due, tie.outs[1:]))
+                    edits.before(op, tie)
+                due, started = started, []
+        if op.phase is Phase.BACKWARD:
+            cotangents.update(out for out in op.outs if out.active)
+    substitute(graph.ops, renamed)
+    graph.outputs = [renamed.get(value, value) for value in graph.outputs]
+    edits.apply(graph)
+    sort(graph)
+
+
+def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:
+    """Left to itself at small batches, XLA shards activations by feature, with all-to-alls."""
+    devices, edits = plan.devices, Edits()
+
+    def sharded_along(value: Value) -> int | None:
+        return dims[value] if plan.options.stage and plan.is_large(value) else None
+
+    for op in graph.walk():
+        if op.name == NORMS:
+            along = [sharded_along(value) for value in op.ins]
+            op.fn = lambda *arrays, along=along: collectives.squared_norms(arrays, along, devices)
+        for out in list(op.outs):
+            if out.axis is not None and out.shape[out.axis] % devices.count == 0 and _decides(op):
+                spec = devices.rows(out.axis)
+            elif (out in gradients or op.name == "accumulator") and sharded_along(out) is not None:
+                spec = devices.split(dims[out])
+            else:
+                continue
+            pin = functools.partial(devices.pin, spec=spec)
+            edits.after(op, op.beside("pin", pin, [redefine(op, out)], [out]))
+    edits.apply(graph)
+
+
+def _decides(op: Op) -> bool:
+    """Whether XLA has a choice to make: the layout of other results follows from the operands'."""
+    return op.name in PRODUCTS or op.name == "gather" or not any(v.active for v in op.ins)

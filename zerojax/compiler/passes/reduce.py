@@ -1,0 +1,154 @@
+"""Sums each gradient over the devices: where, how often, and in which dtype.
+
+A sum over the batch first runs on each device's own rows. Those parts, stacked along a new leading
+axis, go through the linear work that follows, so a shared weight's gradient is sent once. Stages 0
+and 1 also carry them through the micro-batches. Then one collective makes the total: sharded from
+stage 1, and whole at stage 0.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zerojax.compiler import collectives, partials, rows
+from zerojax.compiler.evaluate import apply as apply_op
+from zerojax.compiler.graph import Graph, Op, Phase, Value, cast, prune
+from zerojax.compiler.plan import Dims, Plan
+from zerojax.options import DTYPES
+
+REDUCE = "reduce_gradient"
+
+
+def apply(graph: Graph, plan: Plan, dims: Dims, scale: Value | None) -> None:
+    """`scale` is the loss scale, which fp16 gradients need on the wire as well."""
+    loops = [op for op in graph.ops if op.params.get("microbatches")]
+    repeated = {inner for loop in loops for inner in loop.bodies[0].walk()} | set(loops)
+    sums = {
+        op
+        for op in graph.walk()
+        if not op.bodies and rows.kind(op, plan.devices.count) is rows.Kind.SUM
+        if op in repeated or plan.is_large(op.outs[0])
+    }
+
+    def follow(op: Op, out: Value) -> bool:
+        if op in repeated and (plan.options.stage < 2 or not plan.is_large(out)):
+            whole = [value for value in op.ins if plan.is_large(value) and value.size != out.size]
+            return bool(op.bodies) or (op.name != "dot_general" and not whole and _no_larger(op))
+        if op.name == "scan":  # a weight that all iterations share, as in a recurrent layer
+            return op not in loops and op.outs.index(out) < op.params["carries"]
+        cheap = op.name in partials.REARRANGING or op.name in ("add", "add_any")
+        return cheap and op.phase is Phase.BACKWARD
+
+    _Rewriter(plan, dims, scale, sums, partials.find(graph, sums, follow)).rewrite(graph, {})
+    prune(graph)
+
+
+def _no_larger(op: Op) -> bool:
+    return op.outs[0].size <= max(value.size for value in op.ins)
+
+
+@dataclasses.dataclass
+class _Rewriter:
+    plan: Plan
+    dims: Dims
+    scale: Value | None
+    sums: set[Op]
+    partial: set[Value]
+
+    def rewrite(self, graph: Graph, parts: dict[Value, Value]) -> dict[Value, Value]:
+        """Returns the stacked parts of each of the graph's own partial values."""
+        ops: list[Op] = []
+        for op in graph.ops:
+            totals = [out for out in op.outs if out in self.partial]
+            if op.bodies:
+                self._control_flow(op, parts, ops)
+            elif not totals:
+                ops.append(op)
+            else:
+                ops.append(self._sum(op) if op in self.sums else self._linear(op, parts))
+                parts[op.outs[0]] = ops[-1].outs[0]
+            # Pruning drops the totals that nothing reads.
+            for total in totals:
+                ops += self._total(op, parts[total], total)
+        graph.ops = ops
+        return parts
+
+    def _stack(self, value: Value) -> Value:
+        return Value((self.plan.devices.count, *value.shape), value.dtype)
+
+    def _sum(self, op: Op) -> Op:
+        fn = functools.partial(
+            collectives.local_sum,
+            fn=op.fn,
+            params=tuple(op.params.items()),
+            axes=tuple(value.axis for value in op.ins),
+            devices=self.plan.devices,
+        )
+        return op.beside("local_sum", fn, op.ins, [self._stack(op.outs[0])])
+
+    def _linear(self, op: Op, parts: dict[Value, Value]) -> Op:
+        axes = tuple(0 if value in parts else None for value in op.ins)
+        fn = jax.vmap(lambda *args: apply_op(op, args)[0], axes)
+        ins = [parts.get(value, value) for value in op.ins]
+        return op.beside("on_parts", fn, ins, [self._stack(op.outs[0])])
+
+    def _parts_of(self, op: Op, value: Value, parts: dict[Value, Value], ops: list[Op]) -> Value:
+        """For a value that is partial or zero."""
+        if value in parts:
+            return parts[value]
+        zeros, devices = self._stack(value), self.plan.devices
+
+        def fn() -> jax.Array:
+            return devices.pin(jnp.zeros(zeros.shape, zeros.dtype), devices.rows(0))
+
+        ops.append(op.beside("zeros", fn, [], [zeros]))
+        return zeros
+
+    def _control_flow(self, op: Op, parts: dict[Value, Value], ops: list[Op]) -> None:
+        kept = [i for i, out in enumerate(op.outs) if out in self.partial]
+        carries = op.params.get("carries", len(op.outs))
+        for body in op.bodies:
+            inner = {}
+            for i in kept if op.name == "scan" else ():
+                if i < carries:
+                    op.ins[i] = self._parts_of(op, op.ins[i], parts, ops)
+                    inner[body.inputs[i]] = stacked = self._stack(body.inputs[i])
+                    body.inputs[i] = stacked
+            self.rewrite(body, inner)
+            for i in kept:
+                body.outputs[i] = self._parts_of(op, body.outputs[i], inner, body.ops)
+        ops.append(op)
+        for i in kept:
+            parts[op.outs[i]] = stacked = self._stack(op.outs[i])
+            op.outs[i] = stacked
+            if i >= carries:  # the scan puts its own axis first
+                op.outs[i] = stacked.like((*stacked.shape[1::-1], *stacked.shape[2:]))
+                swap = functools.partial(jnp.swapaxes, axis1=0, axis2=1)
+                ops.append(op.beside("on_parts", swap, [op.outs[i]], [stacked]))
+
+    def _total(self, op: Op, parts: Value, total: Value) -> list[Op]:
+        options, devices = self.plan.options, self.plan.devices
+        if not self.plan.is_large(total):  # XLA merges small all-reduces by itself
+            return [op.beside("total", lambda x: x.sum(0, dtype=x.dtype), [parts], [total])]
+        wire = options.communication_dtype or options.precision
+        is_gradient = total.is_float and op.phase is Phase.BACKWARD
+        dtype = np.dtype(DTYPES[wire]) if wire and is_gradient else total.dtype
+        scale = [self.scale] if self.scale and dtype == np.float16 != total.dtype else []
+        dim = self.dims[total] if options.stage else None
+
+        def send(x: jax.Array, *scale: Any) -> jax.Array:
+            x = x * scale[0] if scale else x
+            return collectives.reduce(x.astype(dtype), devices=devices, dim=dim)
+
+        received = total.like(dtype=dtype)
+        reduction = op.beside(REDUCE, send, [parts, *scale], [received])
+        if not scale:
+            return [reduction, cast(op, received, total)]
+        unscale = op.beside(
+            "unscale", lambda x, s: x.astype(s.dtype) / s, [received, *scale], [total]
+        )
+        return [reduction, unscale]

@@ -1,0 +1,232 @@
+"""Recomputes activations in backward, for a model that has no checkpointing of its own.
+
+A scanned model saves each iteration's carry. An unrolled one is cut where little is alive, which is
+between its layers, at the places that make the peak smallest. Forward operations are then cloned
+into backward, so every value, dropout masks included, is computed as it was.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from zerojax.compiler import rows
+from zerojax.compiler.classify import BACKWARD
+from zerojax.compiler.graph import (
+    PRODUCTS,
+    Edits,
+    Graph,
+    Op,
+    Phase,
+    Value,
+    barrier,
+    clone,
+    prune,
+    substitute,
+    walk,
+)
+from zerojax.compiler.layout import Devices
+from zerojax.options import Options
+
+
+def apply(graph: Graph, options: Options, devices: Devices) -> None:
+    store = _Store(options, devices)
+    for body in graph.graphs():
+        if {Phase.FORWARD, Phase.BACKWARD} <= {op.phase for op in body.ops}:
+            _scans(body, store)
+            _unrolled(body, store)
+    prune(graph)
+
+
+class _Store:
+    """What is saved, and where it waits for backward."""
+
+    def __init__(self, options: Options, devices: Devices) -> None:
+        self._options, self._devices = options, devices
+
+    def keeps(self, op: Op) -> bool:
+        """Whether the results of `op` are saved rather than recomputed."""
+        is_product = op.name in PRODUCTS or op.name in rows.ATTENTION
+        return op.effectful or (is_product and self._options.remat == "dots")
+
+    def put(self, beside: Op, value: Value, ops: list[Op]) -> Value:
+        if self._options.saved_activations == "partitioned":
+            return self._move(beside, value, functools.partial(self._partition, value.axis), ops)
+        return self._move(beside, value, _to(jax.memory.Space.Host), ops)
+
+    def get(self, beside: Op, value: Value, ops: list[Op]) -> Value:
+        if self._options.saved_activations == "partitioned":
+            return value
+        return self._move(beside, value, _to(jax.memory.Space.Device), ops)
+
+    def _move(self, beside: Op, value: Value, fn: object, ops: list[Op]) -> Value:
+        small = len(value.shape) < 2 or not value.is_float
+        if self._options.saved_activations == "device" or not value.active or small:
+            return value
+        assert callable(fn)
+        ops.append(beside.beside("device_put", fn, [value], [value.like()]))
+        return ops[-1].outs[0]
+
+    def _partition(self, axis: int | None, x: jax.Array) -> jax.Array:
+        devices = self._devices
+        parts = devices.mesh.size // devices.count
+        dim = next((d for d, n in enumerate(x.shape) if d != axis and n % parts == 0), None)
+        if parts == 1 or dim is None:
+            return x
+        spec = [devices.data_axes if d == axis else None for d in range(x.ndim)]
+        spec[dim] = devices.model_axes
+        return jax.lax.with_sharding_constraint(x, NamedSharding(devices.mesh, P(*spec)))
+
+
+def _to(space: jax.memory.Space) -> object:
+    return lambda x: jax.device_put(x, space)
+
+
+def _slice(
+    ops: list[Op], wanted: Collection[Value], saved: Collection[Value]
+) -> tuple[list[Op], list[Value]]:
+    """Those of `ops` that compute `wanted` from `saved` and outer values, and what they start from."""
+    needed, chosen = dict.fromkeys(wanted), []
+    for op in reversed(ops):
+        if any(out in needed and out not in saved for out in op.outs):
+            chosen.append(op)
+            needed.update(dict.fromkeys(op.reads))
+    made = {out for op in chosen for out in op.outs}
+    return chosen[::-1], [value for value in needed if value not in made and value.const is None]
+
+
+def _recompute(ops: list[Op], renamed: dict[Value, Value]) -> list[Op]:
+    clones = [clone(op, renamed) for op in ops]
+    for op in walk(clones):
+        op.phase = Phase.RECOMPUTE
+    return clones
+
+
+def _scans(graph: Graph, store: _Store) -> None:
+    scans = [op for op in graph.ops if op.name == "scan"]
+    for forward, backward in itertools.product(scans, scans):
+        if forward.phase is not Phase.FORWARD or backward.phase is not Phase.BACKWARD:
+            continue
+        first, second, carries = forward.bodies[0], backward.bodies[0], forward.params["carries"]
+        stacked = dict(zip(forward.outs[carries:], first.outputs[carries:]))
+        scanned = list(zip(backward.ins, second.inputs))[backward.params["carries"] :]
+        residuals = {x: stacked[stack] for stack, x in scanned if stack in stacked}
+        if not residuals or any(op.phase is Phase.RECOMPUTE for op in second.ops):
+            continue
+        saved = {out for op in first.ops if store.keeps(op) for out in op.outs}
+        chosen, sources = _slice(first.ops, residuals.values(), saved)
+        stacks = dict(zip(first.inputs[carries:], forward.ins[carries:]))
+        renamed, loads = {}, []
+        for value in sources:
+            if value in stacks:
+                stack, x = stacks[value], value.like()
+                renamed[value] = x
+            elif value in saved or value in first.inputs:
+                axis = None if value.axis is None else value.axis + 1
+                shape = (forward.params["length"], *value.shape)
+                stack, x = Value(shape, value.dtype, axis, value.active), value.like()
+                first.outputs.append(store.put(forward, value, first.ops))
+                forward.outs.append(stack)
+                renamed[value] = store.get(backward, x, loads)
+            else:
+                continue
+            backward.ins.append(stack)
+            second.inputs.append(x)
+        clones = _recompute(chosen, renamed)
+        replaced = {x: renamed.get(value, value) for x, value in residuals.items()}
+        substitute(second.ops, replaced)
+        second.outputs = [replaced.get(value, value) for value in second.outputs]
+        second.ops = loads + clones + second.ops
+
+
+def _unrolled(graph: Graph, store: _Store) -> None:
+    forward = [
+        op for op in graph.ops if op.phase is Phase.FORWARD and any(v.active for v in op.outs)
+    ]
+    backward = [op for op in graph.ops if op.phase in BACKWARD]
+    first_reader = {value: op for op in reversed(backward) for value in op.reads}
+    order = {op: i for i, op in enumerate(graph.ops)}
+    kept = {out for op in forward if op.bodies or store.keeps(op) for out in op.outs}
+    starts, saved = _cut(forward, first_reader.keys() - kept)
+    saved |= kept
+    edits, replaced, stored = Edits(), {}, {}
+    cotangents = [
+        (op, out) for op in backward for out in op.outs if out.active and op.phase is Phase.BACKWARD
+    ]
+    made_by = {out: op for op in forward for out in op.outs}
+    # The last segment is needed as soon as backward starts, so recomputing it would save nothing.
+    for start, end in itertools.pairwise(starts):
+        segment = forward[start:end]
+        residuals = [v for op in segment for v in op.outs if v in first_reader and v not in saved]
+        if not residuals:
+            continue
+        reader = min((first_reader[value] for value in residuals), key=order.__getitem__)
+        chosen, sources = _slice(segment, residuals, saved)
+        for value in sources:
+            if value in made_by and value not in stored:
+                puts: list[Op] = []
+                stored[value] = store.put(made_by[value], value, puts)
+                edits.after(made_by[value], *puts)
+        # The barrier keeps XLA from reusing forward's values, and from recomputing them early.
+        earlier = [out for op, out in cotangents if order[op] < order[reader]]
+        own = [value for value in reader.ins if value in earlier]
+        anchor = (own or earlier)[-1:]
+        hold = barrier(reader, [*(stored.get(value, value) for value in sources), *anchor])
+        hold.phase, ops = Phase.BACKWARD, [hold]
+        renamed = {
+            value: out if stored.get(value, value) is value else store.get(reader, out, ops)
+            for value, out in zip(sources, hold.outs)
+        }
+        loaded = {
+            value: renamed[value] for value in sources if stored.get(value, value) is not value
+        }
+        edits.before(reader, *ops, *_recompute(chosen, renamed))
+        later = [op for op in backward if order[op] >= order[reader]]
+        substitute(
+            later[:_REACH] if not own else [reader], dict(zip(anchor, hold.outs[len(sources) :]))
+        )
+        replaced |= {value: renamed[value] for value in residuals}
+        for value, copy in loaded.items():
+            if value in first_reader and order[first_reader[value]] >= order[reader]:
+                replaced[value] = copy
+    substitute(backward, replaced)
+    edits.apply(graph)
+
+
+_REACH = 64  # how many operations on may hold the next reader of a cotangent
+
+
+def _cut(forward: list[Op], residuals: Collection[Value]) -> tuple[list[int], set[Value]]:
+    """Where each segment starts, and the values that are alive across those places."""
+    born = {out: i for i, op in enumerate(forward) for out in op.outs}
+    last = {value: i for i, op in enumerate(forward) for value in op.reads if value in born}
+    change = np.zeros(len(forward) + 2)
+    for value, end in last.items():
+        change[born[value] + 1] += value.nbytes
+        change[end + 1] -= value.nbytes
+    alive = np.cumsum(change)  # bytes that a cut just before each operation would save
+    sizes = [sum(out.nbytes for out in op.outs if out in residuals) for op in forward]
+    held = np.concatenate([[0], np.cumsum(sizes)])
+
+    def cuts_within(budget: float) -> list[int]:
+        starts = [0]
+        while held[-1] - held[starts[-1]] > budget:
+            low = starts[-1] + 1
+            high = max(low + 1, int(np.searchsorted(held, held[low - 1] + budget, side="right")))
+            # Among the cheapest places within the budget, the last.
+            starts.append(high - 1 - int(np.argmin(alive[low:high][::-1])))
+        return starts
+
+    def peak(starts: list[int]) -> float:
+        return alive[starts].sum() + np.diff(held[[*starts, len(forward)]]).max()
+
+    if not held[-1]:
+        return [0], set()
+    budgets = held[-1] / np.geomspace(2, max(4, len(forward) // 8), 48)
+    starts = min(map(cuts_within, budgets), key=peak)
+    crossing = np.searchsorted(starts, np.arange(len(forward)), side="right")
+    return starts, {value for value, end in last.items() if crossing[born[value]] != crossing[end]}

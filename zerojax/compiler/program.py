@@ -1,0 +1,192 @@
+"""One signature of a wrapped step: analysed, planned, rewritten, and handed to `jax.jit`."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
+
+from zerojax.compiler import collectives, plan, xla
+from zerojax.compiler.analysis import Analysis, Input
+from zerojax.compiler.call import Call
+from zerojax.compiler.classify import Role
+from zerojax.compiler.evaluate import evaluate
+from zerojax.compiler.graph import Value
+from zerojax.compiler.layout import Devices, Layout, pad, trim
+from zerojax.compiler.passes import accumulate, fuse, guard, normalize, partition, precision, remat
+from zerojax.errors import StepError, ZeroJaxWarning
+from zerojax.options import DTYPES, Options
+
+
+class Program:
+    """The compiled form of one signature.
+
+    Attributes:
+      fed: The inputs that the executable takes, in order. The step's own state comes after them.
+      donated: Those of them that it consumes.
+      computed: The indices of the graph's outputs that it returns, in order, before the step's own
+        state. The others are inputs that come back as they went in.
+      results: The layout of each of those.
+      guard: Set if the step has state of its own.
+      kernels: How many leaves each backend of a fused optimizer updates.
+    """
+
+    def __init__(self, analysis: Analysis, call: Call, devices: Devices, options: Options) -> None:
+        self.analysis, self.devices, self.options = analysis, devices, options
+        _check(analysis, devices, options)
+        graph = analysis.graph
+        normalize.apply(graph, devices)
+        self.plan = plan.make(analysis, devices, options, call.leaves)
+        self.guard: guard.Guard | None = None
+        if analysis.trains and (options.skips or options.clip_norm):
+            self.guard = guard.apply(analysis, options, _random_state(analysis, call))
+        scale = self.guard and self.guard.scale
+        if options.precision:
+            precision.apply(analysis, np.dtype(DTYPES[options.precision]), scale)
+        if options.remat:
+            remat.apply(graph, options, devices)
+        if options.microbatches > 1:
+            accumulate.apply(analysis, options, devices.count)
+        gradients = [value for group in analysis.gradients for value in group]
+        self.dims = partition.apply(graph, self.plan, gradients, scale)
+        self.kernels = fuse.apply(graph, devices, self.plan.layouts)
+        self._choose_interface()
+
+    def _choose_interface(self) -> None:
+        analysis, graph = self.analysis, self.analysis.graph
+        outputs = graph.outputs[: len(graph.outputs) - (2 if self.guard else 0)]
+        read = {value for op in graph.ops for value in op.reads}
+        self.donated = [
+            item
+            for item in analysis.inputs
+            if self.options.donate and item.replaced and item.output is not None
+            if outputs[item.output].dtype == item.value.dtype
+        ]
+        kept = set(graph.inputs) - {item.value for item in self.donated}
+        kept -= {item.value for item in analysis.inputs if item.leaf is None}
+        self.computed = [i for i, value in enumerate(outputs) if value not in kept]
+        read.update(outputs[i] for i in self.computed)
+        self.fed = [
+            item
+            for item in analysis.inputs
+            if item.value in read or item.replaced or (analysis.trains and item.role is Role.FROZEN)
+        ]
+        self._state = {item.output: item for item in analysis.inputs if item.replaced}
+        self.results = [self._result_layout(i) for i in self.computed]
+
+    def _result_layout(self, index: int) -> Layout:
+        if index in self._state:
+            return self.plan.layouts[self._state[index].value]
+        value, devices = self.analysis.graph.outputs[index], self.devices
+        if value.axis is not None and value.shape[value.axis] % devices.count == 0:
+            sharding = NamedSharding(devices.mesh, devices.rows(value.axis))
+            return Layout(value.shape, value.shape, sharding)
+        sharded = self.options.stage >= 2 and self.plan.is_large(value)
+        layout = Layout.of(value.shape, self.dims[value] if sharded else None, devices)
+        return Layout.of(value.shape, None, devices) if layout.is_padded else layout
+
+    def _run(self, *arrays: Any) -> list[Any]:
+        graph = self.analysis.graph
+        given = {item.value: trim(x, item.value.shape) for item, x in zip(self.fed, arrays)}
+        own = arrays[len(self.fed) :]
+        args = [given.get(item.value) for item in self.analysis.inputs]
+        outputs = evaluate(graph, [*args, *own])
+        results = [self._store(i, outputs[i], x) for i, x in zip(self.computed, self.results)]
+        return results + outputs[len(outputs) - len(own) :]
+
+    def _store(self, index: int, x: Any, layout: Layout) -> Any:
+        item: Input | None = self._state.get(index)
+        dim = self.plan.dims.get(item.value) if item else None
+        if item and item.role is Role.PARAMETER and layout.dim is None and dim is not None:
+            # Each device has updated its own shard of a weight that all of them need.
+            return collectives.gather(x, devices=self.devices, dim=dim)
+        return pad(x, layout.stored_shape)
+
+    @functools.cached_property
+    def lowered(self) -> jax.stages.Lowered:
+        graph, devices = self.analysis.graph, self.devices
+        own = graph.inputs[len(self.analysis.inputs) :]
+        values = [item.value for item in self.fed] + own
+        own_layouts = [Layout.of(value.shape, None, devices) for value in own]
+        layouts = [self.plan.layouts[item.value] for item in self.fed] + own_layouts
+        donated = set(self.donated)
+
+        def zerojax_step(*arrays: Any) -> list[Any]:
+            return self._run(*arrays)
+
+        jitted = jax.jit(
+            zerojax_step,
+            out_shardings=[layout.sharding for layout in self.results + own_layouts],
+            donate_argnums=[i for i, item in enumerate(self.fed) if item in donated],
+            keep_unused=True,
+            compiler_options=xla.compiler_options(devices) or None,
+        )
+        shapes = [
+            jax.ShapeDtypeStruct(layout.stored_shape, value.dtype, sharding=layout.sharding)
+            for value, layout in zip(values, layouts)
+        ]
+        with jax.sharding.use_abstract_mesh(devices.mesh.abstract_mesh):
+            traced = jitted.trace(*shapes)
+            if isinstance(devices.mesh, AbstractMesh):
+                platform = {"gpu": "cuda"}.get(devices.platform, devices.platform)
+                return traced.lower(lowering_platforms=(platform,))
+            return traced.lower()
+
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        return self.lowered.compile()
+
+
+def _random_state(analysis: Analysis, call: Call) -> set[Value]:
+    """The keys and counters of NNX's random streams."""
+    if call.objects is None:
+        return set()
+    paths, objects = call.paths(), call.objects
+    inputs = [(item.value, paths[item.leaf]) for item in analysis.inputs if item.leaf is not None]
+    return {value for value, path in inputs if path[0].idx == 2 and objects.is_random(path[1].idx)}
+
+
+def _check(analysis: Analysis, devices: Devices, options: Options) -> None:
+    batch: Sequence[Input] = [item for item in analysis.inputs if item.axis is not None]
+    parts = devices.count * options.microbatches
+    if options.axis_name and options.batch_argnums is None and _has_device_axis(batch, devices):
+        raise StepError(
+            f"{batch[0].name} has shape {batch[0].value.shape}, which looks like pmap's "
+            "[devices, rows, ...]. Reshape it to [rows, ...]. If it does have one row a device, "
+            "say so with batch_argnums=."
+        )
+    obstacle = analysis.obstacle
+    for item in batch:
+        rows = item.value.shape[item.axis or 0]
+        if rows % parts == 0:
+            continue
+        if not analysis.plain_batch and options.microbatches == 1:
+            item.axis = (
+                None  # nodes and edges of graphs, say, whose counts are not the user's choice
+            )
+            obstacle = f"{item.name} has {rows} rows, which do not divide over the devices"
+            continue
+        sizes = " or ".join(str(n) for n in (rows - rows % parts, rows + -rows % parts) if n)
+        micro = f" x {options.microbatches} micro-batches" if options.microbatches > 1 else ""
+        raise StepError(
+            f"{item.name} has {rows} rows, which cannot be split over {devices.count} devices"
+            f"{micro}. Use a multiple of {parts} rows, such as {sizes}: pad the batch and mask the "
+            "loss if need be."
+        )
+    if obstacle and devices.count > 1 and options.microbatches == 1:
+        warnings.warn(
+            f"The batch cannot be followed through this step: {obstacle}. Its results are right and "
+            "its state is sharded, but XLA alone places its activations and reduces its gradients, "
+            "which may be slower and take more memory.",
+            ZeroJaxWarning,
+            stacklevel=6,
+        )
+
+
+def _has_device_axis(batch: Sequence[Input], devices: Devices) -> bool:
+    leading = {item.value.shape[:2] for item in batch}
+    deep = any(len(item.value.shape) > 2 for item in batch)
+    return len(leading) == 1 and deep and min(leading)[0] == devices.count

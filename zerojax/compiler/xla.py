@@ -1,0 +1,20 @@
+"""The options that a step is compiled with, so that nobody has to set XLA_FLAGS."""
+
+from typing import Any
+
+from zerojax.compiler.layout import Devices
+from zerojax.compiler.passes.gather import BUCKET_BYTES
+
+
+def compiler_options(devices: Devices) -> dict[str, Any]:
+    """Other backends refuse the GPU's options, and TPUs overlap collectives by default."""
+    if devices.platform != "gpu" or devices.mesh.size == 1:
+        return {}
+    options: dict[str, Any] = {
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+        "xla_gpu_enable_highest_priority_async_stream": True,
+    }
+    for collective in ("all_gather", "reduce_scatter", "all_reduce"):
+        # Merged any further, the first layer would wait for the weights of the last.
+        options[f"xla_gpu_{collective}_combine_threshold_bytes"] = BUCKET_BYTES
+    return options

@@ -1,0 +1,59 @@
+"""Finds the program that a call has been compiled to, if there is one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from zerojax.compiler.call import Call, Spec, spec_of
+from zerojax.compiler.program import Program
+from zerojax.errors import StepError
+
+
+class Signature:
+    """The calls that one program serves.
+
+    That includes the call that follows its own: a counter that went in as a Python number comes back
+    as an array, and a half-precision weight as its master.
+    """
+
+    def __init__(self, call: Call, program: Program) -> None:
+        self.program, self._structure = program, call.structure
+        specs = program.analysis.staged.specs
+        self._statics = {i: (type(x), x) for i, x in enumerate(call.leaves) if i not in specs}
+        self._inputs = [item for item in program.analysis.inputs if item.leaf is not None]
+        self._specs = _specs(call.leaves, list(specs))
+        parts = [*map(str, self._specs), *(repr(x) for _, x in self._statics.values())]
+        names = [item.name for item in self._inputs] + ["static"] * len(self._statics)
+        self.text = ", ".join(f"{name}: {part}" for name, part in zip(names, parts))
+
+    def accepts(self, call: Call) -> bool:
+        """Raises if `call` differs in the shape of its state, which no step can mean to change."""
+        leaves = call.leaves
+        if call.structure != self._structure:
+            return False
+        if any(
+            type(leaves[i]) is not kind or leaves[i] != x for i, (kind, x) in self._statics.items()
+        ):
+            return False
+        specs = _specs(leaves, list(self.program.analysis.staged.specs))
+        accepted = True
+        for item, first, spec in zip(self._inputs, self._specs, specs):
+            if spec == first:
+                continue
+            if (
+                first
+                and spec
+                and item.replaced
+                and not item.value.active
+                and spec.shape != first.shape
+            ):
+                raise StepError(
+                    f"{item.name} has shape {spec.shape}, but had {first.shape} in an earlier call. "
+                    "Pass the state that the step returned. For another model, wrap the step again."
+                )
+            is_result = spec and (spec.shape, spec.dtype) == (item.value.shape, item.value.dtype)
+            accepted = accepted and bool(is_result) and item.output is not None
+        return accepted
+
+
+def _specs(leaves: Sequence[Any], indices: Sequence[int]) -> list[Spec | None]:
+    return [spec_of(leaves[i]) for i in indices]

@@ -1,0 +1,119 @@
+"""Checks one wrapped step against the plain step on one device, on the hardware at hand."""
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from zerojax.binding import Binding, Copies
+from zerojax.compiler.analysis import HALF, analyse
+from zerojax.compiler.call import Call
+from zerojax.compiler.layout import Devices
+from zerojax.compiler.program import Program
+from zerojax.compiler.staging import Stager
+from zerojax.distributed.arrays import is_key
+from zerojax.errors import StepError
+from zerojax.options import Options
+from zerojax.state import unshard
+from zerojax.topology import data_mesh
+
+# As a share of what the step changed. Adam turns the rounding of a gradient near zero into a whole
+# update of the opposite sign, which half precision does to about one weight in a hundred.
+_TOLERANCE, _HALF_TOLERANCE = 0.02, 0.3
+_MATHS = ("precision", "loss_scale", "clip_norm", "skip_nonfinite", "batch_argnums", "axis_name")
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """A comparison that passed.
+
+    Attributes:
+      error: The largest difference in any result, as a share of what the step changed in it.
+      worst: The result that has it.
+    """
+
+    error: float
+    worst: str
+    tolerance: float
+
+    def __str__(self) -> str:
+        return f"Equal to the plain step: the largest error is {self.error:.1e}, in {self.worst}."
+
+
+def verify(
+    fn: Callable[..., Any], call: Call, program: Program, own: Sequence[Any]
+) -> Verification:
+    options, analysis = program.options, program.analysis
+    if program.devices.processes > 1:
+        raise StepError("verify() needs the whole batch and state in one process. Run it in one.")
+    if options.microbatch_statistics:
+        raise StepError("microbatch_statistics=True changes the numbers. Verify without it.")
+    host = copy.copy(call)
+    host.leaves = unshard(call.leaves)
+    actual = unshard(list(Binding(program, host, Copies()).run(host, own)[0]))
+    host.leaves = unshard(call.leaves)
+    expected = unshard(list(_plain(fn, host, program, unshard(list(own)))))
+
+    sources = Binding(program, host, Copies()).sources
+    paths = iter(analysis.staged.output_paths())
+    rows, changes = [], defaultdict(list)
+    for static, item, ours, theirs in zip(analysis.staged.leaves, sources, actual, expected):
+        if static is None:
+            name = f"result{jax.tree_util.keystr(next(paths)[1:])}"
+            ours, theirs = _numbers(ours), _numbers(theirs)
+            before = _numbers(host.leaves[item.leaf]) if item and item.leaf is not None else 0
+            role = item.role if item else name
+            changes[role].append(_rms(np.nan_to_num(theirs - before)))
+            same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+            difference = _rms(np.where(same, 0, np.nan_to_num(ours - theirs, nan=np.inf)))
+            rounding = 1e-5 * _rms(np.nan_to_num(theirs))
+            rows.append(
+                (item.name if item else name, role, difference, changes[role][-1] + rounding)
+            )
+    # A leaf whose true gradient is zero changes by noise alone: judge it by its neighbours.
+    errors = {
+        name: difference / max(change, 0.5 * float(np.median(changes[role])), 1e-30)
+        for name, role, difference, change in rows
+    }
+    half = any(out.dtype in HALF for op in analysis.graph.walk() for out in op.outs)
+    tolerance = _HALF_TOLERANCE if half else _TOLERANCE
+    worst = max(errors, key=errors.__getitem__, default="nothing")
+    if errors.get(worst, 0) > tolerance:
+        raise StepError(
+            f"The wrapped step differs from the plain one: {worst} is off by {errors[worst]:.0%} of "
+            f"its change, where rounding explains {tolerance:.0%}. Try stage=0 and microbatches=1 to "
+            "narrow it down, and report it with the output of step.report()."
+        )
+    return Verification(errors.get(worst, 0.0), worst, tolerance)
+
+
+def _plain(
+    fn: Callable[..., Any], call: Call, program: Program, own: Sequence[Any]
+) -> Sequence[Any]:
+    """The leaves of the result on one device. Only options that change the maths still apply."""
+    options, staged = program.options, program.analysis.staged
+    device = program.devices.mesh.devices.flat[0]
+    stager = Stager(fn, call, options.axis_name)
+    if options.precision or program.guard or options.axis_name:
+        kept = Options(stage=0, **{name: getattr(options, name) for name in _MATHS})
+        single = Program(analyse(stager, kept, 1), call, Devices.of(data_mesh([device])), kept)
+        return Binding(single, call, Copies()).run(call, own)[0]
+
+    def flat(*arrays: Any) -> list[Any]:
+        leaves, _ = stager.run(dict(zip(staged.specs, arrays)))
+        return [leaf if static is None else 0 for leaf, static in zip(leaves, staged.leaves)]
+
+    return jax.jit(flat)(*jax.device_put([call.leaves[i] for i in staged.specs], device))
+
+
+def _numbers(leaf: Any) -> np.ndarray:
+    array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def _rms(x: np.ndarray) -> float:
+    return float(np.linalg.norm(x) / np.sqrt(max(x.size, 1)))
