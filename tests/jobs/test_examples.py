@@ -1,0 +1,13 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_the_example_learns(path):
+    losses = runpy.run_path(str(path))["main"](steps=20)
+    assert np.mean(losses[-3:]) < 0.9 * losses[0]

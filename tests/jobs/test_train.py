@@ -1,0 +1,182 @@
+import csv
+import json
+import signal
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import chex
+import numpy as np
+import pytest
+import safetensors.numpy
+from processes import finished, launch, read_until, started
+from transformers_oracle import ids_and_logits
+
+from zerojax.__main__ import main
+
+PUBLIC = Path(__file__).parents[3] / "shared/deepspeed/configs"
+MODEL = """
+Config.model = @LlamaConfig()
+LlamaConfig:
+  vocab_size = 257
+  context = 16
+  layers = 2
+  width = 32
+  heads = 4
+  scan = True
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    """The arguments of a small run, for the given output folder."""
+    (tmp_path / "model.gin").write_text(MODEL)
+    for name, topic in (("train", "specialnames"), ("eval", "objects")):
+        lines = [json.dumps({"text": part}) for part in topics[topic].split("\n\n")]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
+
+    def arguments(output, *configs, model=True):
+        folder = tmp_path / output
+        return [
+            "train",
+            *map(str, configs),
+            *[str(tmp_path / "model.gin")] * model,
+            f"--data={tmp_path / 'train.jsonl'}",
+            f"--output={folder}",
+            f"--gin_param=Monitors.csv={str(folder / 'metrics.csv')!r}",
+        ]
+
+    return arguments
+
+
+def metric(folder, name="loss"):
+    with open(folder / "metrics.csv", newline="") as file:
+        return {
+            int(r["step"]): float(r["value"]) for r in csv.DictReader(file) if r["metric"] == name
+        }
+
+
+def weights(folder):
+    return safetensors.numpy.load_file(folder / "model/model.safetensors")
+
+
+def test_a_run_that_is_stopped_and_resumed_on_other_devices_equals_a_straight_one(
+    job, tmp_path, capsys
+):
+    flags = ["--learning-rate=1e-2", f"--eval-data={tmp_path / 'eval.jsonl'}", "--eval-every=10"]
+    flags += ["--gin_param=wrap.min_shard_size=0", "--gin_param=Train.eval_batches=2"]
+    sized = [*flags, "--batch-size=24"]
+    stopped = [
+        "-m",
+        "zerojax",
+        *job("resumed", "stage3"),
+        *sized,
+        "--gin_param=Monitors.print_every=1",
+    ]
+    with started(
+        *stopped, "--steps=100000", JAX_NUM_CPU_DEVICES="3", PYTHONUNBUFFERED="1"
+    ) as process:
+        read_until(process, "step 2 ")
+        process.send_signal(signal.SIGTERM)
+        output = process.communicate(timeout=120)[0]
+    assert process.returncode == 143 and not (tmp_path / "resumed/model").exists(), output
+    steps = f"--steps={(last := max(metric(tmp_path / 'resumed')) + 10)}"
+
+    assert main([*job("resumed", "stage1"), *flags, steps]) == 0  # the batch size is remembered
+    assert f"Resuming from step {last - 10}" in capsys.readouterr().out
+    assert main([*job("straight", "stage2"), *sized, steps]) == 0
+    for name in ("loss", "eval_loss"):
+        resumed, straight = (metric(tmp_path / run, name) for run in ("resumed", "straight"))
+        assert resumed == pytest.approx(straight, rel=2e-3)
+    assert straight[last] < metric(tmp_path / "straight")[1] - 1
+
+    # The export is a model to fine-tune from, and a folder is not resumed with other data.
+    tuned = [*job("tuned", model=False), f"--model={tmp_path / 'straight/model'}", "--steps=1"]
+    assert main([*tuned, "--learning-rate=0"]) == 0
+    chex.assert_trees_all_equal(weights(tmp_path / "tuned"), weights(tmp_path / "straight"))
+    assert main([*tuned, f"--data={tmp_path / 'eval.jsonl'}"]) == 1
+    assert "holds a run with another data" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--data=absent.txt"], "no data file"),
+        (["--text-key=body"], "train.jsonl:1: there is no key 'body'"),
+        (["--batch-size=12"], "8 devices"),
+        (["--sequence-length=17"], "context of 16"),
+        (["--model=./absent"], "not a folder"),
+        (["--weight-decay=0.1"], "the config has none"),
+        (["--gin_param=LlamaConfig.vocab_size=100"], "The tokenizer has 256 tokens"),
+    ],
+)
+def test_bad_input_is_one_line(job, flags, message, capsys):
+    assert main([*job("run"), *flags]) == 1
+    error = capsys.readouterr().err
+    assert message in error and error.count("\n") == 1
+
+
+REFUSED = {
+    "LLaVA-VL--LLaVA-NeXT--zero3pp": "zero_quantized_weights",
+    "NVlabs--VILA--zero3_mics_mini_fixed": "mics_shard_size",
+    "deepspeedai--DeepSpeedExamples--bf16_full": "bf16_master_weights_and_grads",
+    "deepspeedai--DeepSpeedExamples--deepspeed_bsz4k_onebitadam_config_seq128_nccl": "OneBitAdam",
+    "deepspeedai--DeepSpeedExamples--deepspeed_bsz64k_lamb_config_seq128": "sparse_attention",
+    "hiyouga--LLaMA-Factory--ds_z2_autotp_config": "autotp_size",
+}
+public = pytest.mark.parametrize("path", sorted(PUBLIC.glob("*.json")), ids=lambda path: path.stem)
+
+
+@public
+def test_public_configs_load_or_name_an_unsupported_key(path, capsys):
+    assert main(["check-config", str(path)]) == (path.stem in REFUSED)
+    assert REFUSED.get(path.stem, "") in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@public
+def test_public_configs_train(path, job, tmp_path):
+    if path.stem in REFUSED:
+        pytest.skip("it is refused")
+    flags = ["--steps=40", "--gin_param=Monitors.print_every=40"]
+    if "nvme_path" in path.read_text():
+        flags += [
+            f"--gin_param={kind}/Disk.path={str(tmp_path)!r}" for kind in ("optimizer", "params")
+        ]
+    devices = "1" if "Megatron" in path.stem else "2"  # its batch keys only fit one device
+    finished("-m", "zerojax", *job("run", path), *flags, JAX_NUM_CPU_DEVICES=devices)
+    losses = list(metric(tmp_path / "run").values())
+    assert np.mean(losses[-10:]) < np.mean(losses[:10])
+
+
+@pytest.mark.slow
+def test_smollm2_on_two_processes_is_killed_resumes_and_loads_in_transformers(job, tmp_path):
+    contents = {"train_batch_size": 6, "zero_optimization": {"stage": 3}, "steps_per_print": 1}
+    (tmp_path / "ds.json").write_text(json.dumps(contents))
+    arguments = [
+        *job("run", tmp_path / "ds.json", model=False),
+        *("--model=HuggingFaceTB/SmolLM2-135M", "--sequence-length=32", "--learning-rate=1e-4"),
+        *("--steps=16", "--save-every=4", "--gin_param=Train.keep=1"),
+        *(
+            f"--eval-data={tmp_path / 'train.jsonl'}",
+            "--eval-every=2",
+            "--gin_param=Train.eval_batches=4",
+        ),
+    ]
+    with started(*launch(2, "zerojax", *arguments)) as process:
+        read_until(process, "step 10 ")  # the save at step 8 has waited for the one at step 4
+        process.send_signal(signal.SIGKILL)
+    before = metric(tmp_path / "run")
+    output = finished("-m", "zerojax", *arguments, JAX_NUM_CPU_DEVICES="3")
+    assert "Resuming from step" in output and "on 3 devices" in output
+    after, evaluated = metric(tmp_path / "run"), metric(tmp_path / "run", "eval_loss")
+    print(output, before, evaluated)
+    assert after[9] == pytest.approx(before[9], rel=1e-3)
+    assert evaluated[16] < evaluated[2] - 0.05
+
+    from zerojax.models import Llama
+    from zerojax.training import hf_config, hf_weights
+
+    ids, expected = ids_and_logits(tmp_path / "run/model", "Special method names", tmp_path)
+    model = Llama(hf_config.read(tmp_path / "run/model"))
+    logits = model.apply({"params": hf_weights.load(tmp_path / "run/model", model)}, ids)
+    np.testing.assert_allclose(logits, expected, atol=1e-3)
