@@ -3,10 +3,11 @@
     python benchmarks/kernels.py [--json FILE] [--workloads ...] [--optimizers ...]
 
 Weights, gradients and moments are float32, on one device. `wall_ms` is the time a call takes in a
-loop, host work included. On a GPU, `device_ms` is the sum of its kernels' durations, which leaves
-out the gaps between launches, and `of_copy` is the least bytes that the update must move, over
-that time, as a fraction of a device copy's bandwidth. PyTorch and DeepSpeed run only on a GPU, in
-`kernels_torch.py`, and are skipped where they are not installed.
+loop, host work included; the optimizer "none" shows JAX's cost of passing the arrays alone. On a
+GPU, `device_ms` is the sum of its kernels' durations, which leaves out the gaps between launches,
+and `of_copy` is the least bytes that the update must move, over that time, as a fraction of a
+device copy's bandwidth. PyTorch and DeepSpeed run only on a GPU, in `kernels_torch.py`, and are
+skipped where they are not installed.
 """
 
 import argparse
@@ -25,17 +26,19 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 from kernels_timing import wall_ms
 
 import zerojax
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.layout import Devices, Layout
-from zerojax.compiler.passes.fuse import fuse
+from zerojax.compiler.passes import fuse
 from zerojax.compiler.trace import trace
 from zerojax.topology import data_mesh
 
 # Each optimizer's name in optax, and the least bytes that it moves for an element.
 OPTIMIZERS = {"adamw": ("adamw", 28), "clip+adamw": ("adamw", 32), "lamb": ("lamb", 40)}
+CLIPPED = ("large", "gpt2")  # Clipping the others would only add a minute of compilation.
 START = time.perf_counter()
 
 
@@ -68,22 +71,34 @@ def transformation(optimizer, library):
     return optax.chain(optax.clip_by_global_norm(1.0), tx) if "clip" in optimizer else tx
 
 
+def placement():
+    return NamedSharding(data_mesh(jax.devices()[:1]), PartitionSpec())
+
+
 def lower(optimizer, library, shapes):
     """`(state, grads) -> state` on flat lists. zerojax's goes through the pass that `wrap` runs."""
-    tx = transformation(optimizer, library)
+    tx = transformation(optimizer, library) if optimizer in OPTIMIZERS else optax.adam(0.0)
     grads = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     state, tree = jax.tree.flatten((grads, jax.eval_shape(tx.init, grads)))
 
     def step(*flat):
         params, opt_state = tree.unflatten(flat[: len(state)])
-        updates, opt_state = tx.update(list(flat[len(state) :]), opt_state, params)
-        return jax.tree.leaves((optax.apply_updates(params, updates), opt_state))
+        if optimizer in OPTIMIZERS:
+            updates, opt_state = tx.update(list(flat[len(state) :]), opt_state, params)
+            params = optax.apply_updates(params, updates)
+        return jax.tree.leaves((params, opt_state))
 
     if library == "zerojax":
-        graph, devices = trace(step, state + grads), Devices.of(data_mesh(jax.devices()[:1]))
-        fuse(graph, devices, {x: Layout.of(x.shape, None, devices) for x in graph.inputs})
+        graph, devices = trace(step, state + grads), Devices.of(placement().mesh)
+        fuse.apply(graph, devices, {x: Layout.of(x.shape, None, devices) for x in graph.inputs})
     run = (lambda *flat: evaluate(graph, flat)) if library == "zerojax" else step
-    return jax.jit(lambda state, grads: run(*state, *grads), donate_argnums=0).lower(state, grads)
+    return jax.jit(
+        lambda state, grads: run(*state, *grads),
+        in_shardings=placement(),
+        out_shardings=placement(),
+        donate_argnums=0,
+        keep_unused=True,
+    ).lower(state, grads)
 
 
 def kernel_times(run):
@@ -119,6 +134,7 @@ def runners(programs, shapes):
     keys = iter(jax.random.split(jax.random.key(0), 2 * len(shapes)))
     params, grads = ([jax.random.normal(next(keys), s) for s in shapes] for _ in range(2))
     state = jax.tree.leaves((params, optax.adam(0.0).init(params)))
+    state, grads = jax.device_put((state, grads), placement(), may_alias=True)
 
     def runner(program):
         def run(calls):
@@ -133,16 +149,20 @@ def runners(programs, shapes):
 
 
 def compile_all(chosen, optimizers, on_gpu):
-    libraries = ["zerojax", "optax"] if on_gpu else ["zerojax", "zerojax, no wrap", "optax"]
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        programs = {
-            workload: {
-                (optimizer, library): pool.submit(lower(optimizer, library, shapes).compile)
-                for optimizer in optimizers
-                for library in libraries
-            }
-            for workload, shapes in chosen.items()
-        }
+    """By workload, the future program of each optimizer and library, compiled in parallel."""
+    libraries = ["optax", "zerojax"] if on_gpu else ["optax", "zerojax", "zerojax, no wrap"]
+    programs = {workload: {} for workload in chosen}
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        # Slowest first: XLA needs over a minute for optax's LAMB on 1,000 leaves.
+        for library in libraries:
+            for workload, shapes in sorted(chosen.items(), key=lambda item: -len(item[1])):
+                for optimizer in reversed(optimizers):
+                    if "clip" not in optimizer or workload in CLIPPED:
+                        lowered = lower(optimizer, library, shapes)
+                        programs[workload][optimizer, library] = pool.submit(lowered.compile)
+            progress(f"lowered {library}")
+        for workload, shapes in chosen.items():
+            programs[workload]["none", "jit"] = pool.submit(lower("none", "jit", shapes).compile)
     return programs
 
 
@@ -156,11 +176,11 @@ def measure(programs, chosen, on_gpu):
             for i, ((optimizer, library), run) in enumerate(runs.items()):
                 names = {"workload": workload, "optimizer": optimizer, "library": library}
                 row = rows.setdefault((workload, optimizer, library), names)
-                if profile:
+                if not profile:
+                    row["wall_ms"] = statistics.median(times[i] for times in rounds)
+                elif optimizer in OPTIMIZERS:
                     times = kernel_times(run)
                     row.update(device_ms=sum(times), launches=len(times))
-                else:
-                    row["wall_ms"] = statistics.median(times[i] for times in rounds)
             del runs, run
             progress(f"{'profiled' if profile else 'timed'} {workload}")
     return list(rows.values())
@@ -188,7 +208,9 @@ def main():
         result["copy_gb_per_s"] = copy_bandwidth()
     rows = measure(programs, chosen, on_gpu)
     if peers:
-        output, _ = peers.communicate(json.dumps([chosen, args.optimizers]))
+        output, _ = peers.communicate(
+            json.dumps([chosen, [[r["workload"], r["optimizer"]] for r in rows]])
+        )
         answer = json.loads(output) if output else {"rows": [], "skipped": {"peers": "crashed"}}
         rows, result["skipped"] = rows + answer["rows"], answer["skipped"]
     else:

@@ -1,7 +1,7 @@
 """PyTorch's and DeepSpeed's side of `kernels.py`, which starts it and reads its standard output.
 
-It builds DeepSpeed's kernels and prints an empty line. Then it reads `[workloads, optimizers]` as
-JSON from standard input, and prints its rows, and the peers that it skipped, as JSON.
+It builds DeepSpeed's kernels and prints an empty line. Then it reads the workloads and the cases to
+time as JSON from standard input, and prints its rows, and the peers that it skipped, as JSON.
 """
 
 import concurrent.futures
@@ -70,12 +70,12 @@ def main():
     os.dup2(2, 1)
     peers, skipped = load_peers()
     print(file=answer, flush=True)
-    workloads, optimizers = json.load(sys.stdin)
+    workloads, cases = json.load(sys.stdin)
     rows = {}
     for profile in (False, True):
         for workload, shapes in workloads.items():
             for (optimizer, library), build in peers.items():
-                if optimizer in optimizers:
+                if [workload, optimizer] in cases:
                     names = {"workload": workload, "optimizer": optimizer, "library": library}
                     row = rows.setdefault((workload, optimizer, library), names)
                     row.update(measure(build, shapes, "clip" in optimizer, profile))

@@ -41,9 +41,9 @@ class Backend:
         for name in dict.fromkeys(names):
             chosen = [i for i, other in enumerate(names) if other == name]
             rows = [jnp.asarray(column)[np.array(chosen)] for column in controls.table]
-            new, totals = self.run(
-                sweep, [leaves[i] for i in chosen], controls._replace(table=rows)
-            )
+            spare = controls.spare and [controls.spare[i] for i in chosen]
+            own = controls._replace(table=rows, spare=spare)
+            new, totals = self.run(sweep, [leaves[i] for i in chosen], own)
             results.update(zip(chosen, new))
             order += chosen
             sums.append(totals)

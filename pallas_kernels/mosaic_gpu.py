@@ -8,7 +8,7 @@ padding, which would copy it, nor masks, which Mosaic GPU lacks. Pieces of one w
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,12 +24,13 @@ _THREADS = 128
 _VECTOR = 4  # elements in a thread's widest load
 # Elements that a block loads, over all the arrays of a leaf. More costs registers and so
 # resident blocks; fewer leaves too few bytes in flight.
-_BLOCK_LOAD = 4096
+_BLOCK_LOAD = 8192
 # A launch takes time to compile for each of its leaves, but equal launches compile once. So
 # a deep model is cheapest as many equal launches of moderate size.
 _LEAVES_PER_LAUNCH = 16
 # Blocks write their sums side by side, each leaf in whole rows of this length.
 _SUMS_ROW = 256
+_UNREAD = -1  # the position of an array that is only written
 
 
 class _Piece(NamedTuple):
@@ -48,7 +49,7 @@ def _cut(sizes: Sequence[int], tile: int) -> tuple[list[_Piece], np.ndarray]:
     for leaf, size in enumerate(sizes):
         start = used = 0
         # A small leaf gains nothing from tiles that is worth a part in one more launch.
-        tiled = size % tile == 0 or size > 16 * tile
+        tiled = size % tile == 0 or size > 2**14
         for width in (tile, _THREADS, 1) if tiled else (_THREADS, 1):
             if blocks := (size - start) // width:
                 slot = len(owners) * _SUMS_ROW + used
@@ -108,10 +109,10 @@ def _run(
 ) -> tuple[list[dict[int, jax.Array]], jax.Array | None]:
     """One launch, over flat arrays by their position in the leaf.
 
-    A position in `writes` alone is updated in place. `in_parts` says that the first arrays are
+    The arrays in `writes` are updated in place. `in_parts` says that the first arrays are
     larger than the others. `small` holds a row of integers for each piece, and the packed controls.
     """
-    outputs = jax.tree.map(jax.new_ref, writes)
+    outputs, targets = jax.tree.map(jax.new_ref, writes), _targets(sweep, writes[0])
     sums_ref: Any = None if sums is None else jax.new_ref(sums)
 
     def kernel(inputs: Any, places: Any, packed: Any, table: Any) -> None:
@@ -125,7 +126,7 @@ def _run(
         number, start, first, slot, vectors, gaps = (places[which, k] for k in range(6))
         # Multiplying last proves the alignment, without which loads are 4 bytes wide, not 16.
         offset = (start + block - first) * width
-        offsets = [offset] * len(inputs[0] | outputs[0])
+        offsets = [offset] * (1 + max(inputs[0] | outputs[0]))
         if in_parts:
             runs_before = lax.div(offset, vectors * _VECTOR)
             offsets[0] = offset + (runs_before * gaps + part) * vectors * _VECTOR
@@ -148,12 +149,12 @@ def _run(
         def _() -> None:
             new, summands = sweep(scalars, [column[number] for column in table], tiles)
             if new:
-                for_own_leaf(store, dict(zip(sweep.writes, new)))
+                for_own_leaf(store, dict(zip(targets, new)))
             for k, x in enumerate(summands):
                 sums_ref[k, slot + block - first] = x.sum() if width > 1 else x
 
         if in_parts and 0 in sweep.writes:
-            pl.when(~apply)(lambda: for_own_leaf(store, {0: tiles[0]}))
+            pl.when(~apply)(lambda: for_own_leaf(store, {targets[0]: tiles[0]}))
 
     plgpu.kernel(
         kernel,
@@ -171,13 +172,26 @@ def _run(
     return jax.tree.map(jax.freeze, (outputs, sums_ref))
 
 
-def _arrays(sweep: Sweep, leaf: Leaf) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
-    """A leaf's flat arrays that are only read, and those that are written."""
+def _arrays(
+    sweep: Sweep, leaf: Leaf, spare: jax.Array | None
+) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+    """A leaf's flat arrays that are only read, and those that are written, by position."""
     reads = {at: x.reshape(-1) for at, x in enumerate(leaf)}
     writes = {at: reads.pop(at) for at in sweep.writes}
     if 0 in writes and split_axis(leaf) is not None:
-        reads[0], writes[0] = writes[0], lax.empty((leaf[-1].size,), leaf[0].dtype)
+        reads[0] = writes.pop(0)
+        if spare is None or spare.dtype != leaf[0].dtype:
+            writes[_UNREAD] = lax.empty((leaf[-1].size,), leaf[0].dtype)
+        elif spare is leaf[-1]:
+            writes[len(leaf) - 1] = reads.pop(len(leaf) - 1)
+        else:
+            writes[_UNREAD] = spare.reshape(-1)
     return reads, writes
+
+
+def _targets(sweep: Sweep, writes: Mapping[int, Any]) -> list[int]:
+    """The position that each result goes to: its own, or for a whole weight's part, the odd one."""
+    return [at if at in writes else min(writes.keys() - sweep.writes) for at in sweep.writes]
 
 
 def launch(
@@ -186,7 +200,8 @@ def launch(
     """Runs `sweep` over `leaves`, as `pallas_kernels.sweep` describes."""
     tile = _BLOCK_LOAD // pl.next_power_of_2(len(leaves[0]))
     leaves = [x if _can_read_in_place(x, tile) else own_part(x, controls.part) for x in leaves]
-    reads, writes = map(list, zip(*(_arrays(sweep, leaf) for leaf in leaves)))
+    spares = controls.spare or [None] * len(leaves)
+    reads, writes = map(list, zip(*map(functools.partial(_arrays, sweep), leaves, spares)))
     pieces, owners = _cut([leaf[-1].size for leaf in leaves], tile)
     packed = controls.pack()
     sums = jnp.zeros((sweep.sums, owners.size * _SUMS_ROW), jnp.float32) if sweep.sums else None
@@ -203,7 +218,8 @@ def launch(
         for i, new in zip(members, written):
             writes[i] = new
     results = [
-        sweep.replace(leaf, [new[at] for at in sweep.writes]) for leaf, new in zip(leaves, writes)
+        sweep.replace(leaf, [new[at] for at in _targets(sweep, new)])
+        for leaf, new in zip(leaves, writes)
     ]
     if sums is None:
         return results, jnp.zeros((0, len(leaves)))

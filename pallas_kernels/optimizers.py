@@ -100,13 +100,13 @@ def update_in_place(
       axis_name: The mesh axis, or tuple of axes, over which LAMB sums all its norms at once.
       copies: For each leaf, how many devices along `axis_name` hold the same shard. By default 1.
       part: This device's position among the shards. A weight may be given whole beside sharded
-        moments; that part of it is then read where it lies, and comes back as a new shard.
+        moments; that part of it is then read where it lies, and its gradient's memory is reused.
     """
     if not params:
         return [], [], []
     leaves = list(zip(params, mu, nu, grads, strict=True))
     decays = np.array([True] * len(leaves) if decayed is None else decayed, np.float32)
-    controls = Controls([*hyper, grad_scale], [decays], apply, part)
+    controls = Controls([*hyper, grad_scale], [decays], apply, part, spare=grads)
     if rule.trust_ratio:
         first = Sweep(_lamb_moments, rule, writes=(1, 2), sums=2)
         leaves, sums = backend.run(first, leaves, controls)

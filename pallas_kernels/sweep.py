@@ -63,12 +63,14 @@ class Controls(NamedTuple):
       table: `table[k][i]` is leaf i's own k-th scalar.
       apply: A boolean scalar. When it is false, every bit stays and the sums are undefined.
       part: Which part of a larger first array is this device's.
+      spare: For each leaf, an array that is finished with and can hold that part's result.
     """
 
     scalars: Sequence[Any] = ()
     table: Sequence[Any] = ()
     apply: jax.Array | None = None
     part: Any = 0
+    spare: Sequence[jax.Array] = ()
 
     def pack(self) -> tuple[jax.Array, list[jax.Array]]:
         """For a kernel to read, in float32: `[*scalars, part, apply]`, and the table."""

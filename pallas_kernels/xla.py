@@ -13,7 +13,7 @@ def launch(
 ) -> tuple[list[Leaf], jax.Array]:
     """Runs `sweep` over `leaves`, as `pallas_kernels.sweep` describes."""
     del interpret
-    scalars, table, apply, part = controls
+    scalars, table, apply, part, _ = controls
     results, sums = [], []
     for i, leaf in enumerate(own_part(leaf, part) for leaf in leaves):
         new, summands = sweep(scalars, [column[i] for column in table], leaf)

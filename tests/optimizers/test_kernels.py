@@ -24,7 +24,7 @@ KERNELS = [
 
 def awkward_shapes(backend):
     """Scalar, empty and ragged leaves, and enough elements for each of the launcher's paths."""
-    shapes = [(), (0, 3), (2, 65), (2, 4, 128)]
+    shapes = [(), (0, 3), (2, 65), (2, 8, 128)]
     if backend.name == "tpu":
         return [*shapes, (1030, 130), (8195,), (70, 3, 5)]
     return shapes if backend.interpret else [*shapes, (1031, 2053), (127,), *[(5, 1027)] * 19]
@@ -82,7 +82,7 @@ def test_update_equals_float64_and_a_skip_keeps_every_bit(backend, rule, grad_dt
 def test_part_of_a_whole_weight_is_updated_or_copied(backend, rule):
     shapes, axes = [(1, 132), (2, 1, 2048), (2, 3), (2,)], [0, 1, 1, None]
     params, grads, mu, nu = (draw(shapes, seed) for seed in range(4))
-    nu = [abs(x) for x in nu]
+    nu, grads[1] = [abs(x) for x in nu], grads[1].astype(jnp.bfloat16)
     wholes = [
         p if a is None else np.concatenate([p + 1, p - 1, p], a) for p, a in zip(params, axes)
     ]
@@ -96,7 +96,7 @@ def test_part_of_a_whole_weight_is_updated_or_copied(backend, rule):
 
 @pytest.mark.parametrize("backend", KERNELS)
 def test_sums_of_squares_are_per_leaf_and_show_an_overflow(backend):
-    shapes = [*awkward_shapes(backend), (4096,)]
+    shapes = [*awkward_shapes(backend), (8192,)]
     arrays = [*draw(shapes, 0), np.full(256, 300, np.float16), np.array([1, np.inf], jnp.bfloat16)]
     sums = jax.jit(functools.partial(sums_of_squares, backend=backend))(arrays)
     np.testing.assert_allclose(sums, [np.square(np.float64(x)).sum() for x in arrays], rtol=1e-5)

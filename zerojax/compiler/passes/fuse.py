@@ -7,14 +7,13 @@ the same gradients' squares become one more. A leaf that does not fit keeps its 
 
 import collections
 import dataclasses
-import graphlib
-import heapq
-import itertools
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
@@ -22,15 +21,23 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_kernels
 from zerojax.compiler.fused_op import update_p
-from zerojax.compiler.graph import Graph, Op, Value, prune
+from zerojax.compiler.graph import Graph, Op, Value, prune, sort
 from zerojax.compiler.layout import Devices, Layout, pad, trim
-from zerojax.compiler.passes.fuse_patterns import Factor, Matcher, Update, compute, scalars_in
+from zerojax.compiler.passes.fuse_patterns import Matcher, Scaled, Update, compute, scalars_in
 
 
-def fuse(graph: Graph, devices: Devices, layouts: Mapping[Value, Layout]) -> dict[str, int]:
+def apply(
+    graph: Graph,
+    devices: Devices,
+    layouts: Mapping[Value, Layout],
+    stored: dict[Value, Value] | None = None,
+) -> dict[str, int]:
     """Edits `graph`, and returns how many leaves each backend updates.
 
     `layouts` has the layout of the graph's inputs. Leaves that were left alone count as "unfused".
+
+    Trimming a padded leaf only to pad it again would copy it twice. So `stored` gains a padded
+    twin of each such input, which the caller must define, and of its new value.
     """
     total = sum(op.name == update_p.name for op in graph.walk())
     if not total:
@@ -38,165 +45,190 @@ def fuse(graph: Graph, devices: Devices, layouts: Mapping[Value, Layout]) -> dic
     mesh = devices.mesh
     device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else mesh.abstract_device
     backend, matcher = pallas_kernels.backend_for(device), Matcher(graph)
-    groups: dict[Any, list[Update]] = collections.defaultdict(list)
+    leaves: dict[Any, list[Update]] = collections.defaultdict(list)
     for op in graph.ops:
         # A moment with a layout is an input, so a leaf's second update in one step never joins
         # the first one's group.
         if op.name == update_p.name and (found := matcher.update(op)) and found.old[1] in layouts:
-            groups[op.params["rule"], found.hyper, found.scale, found.guard].append(found)
-    squares = collections.defaultdict(list)
-    for op, array, factor in matcher.squares():
-        squares[array].append((op, factor))
+            leaves[op.params["rule"], found.hyper, found.scale, found.guard].append(found)
+    groups = [_Group(updates, devices, backend, layouts) for updates in leaves.values()]
 
-    counts: collections.Counter[str] = collections.Counter()
-    replaced: dict[Op, list[Op]] = {}
-    for group in groups.values():
-        shards = _Shards(mesh, backend, [layouts[update.old[1]] for update in group])
-        replaced |= {op: [] for update in group for op in update.ops}
-        replaced[group[0].ops[0]] = _update_ops(group, shards)
-        replaced |= _square_ops(group, shards, squares)
-        counts.update(shards.backends(group))
-    if ops := _in_order([new for op in graph.ops for new in replaced.get(op, [op])]):
-        graph.ops = ops
-        prune(graph)
-    else:
-        counts.clear()
-    counts["unfused"] = total - counts.total()
-    return dict(+counts)
+    twins = {} if stored is None else {v: twin for g in groups for v, twin in g.twins().items()}
+    replaced = _replace_squares(groups, dict(matcher.squares()))
+    for group in groups:
+        replaced |= {op: [] for update in group.updates for op in update.ops}
+        replaced[group.updates[0].ops[0]] = group.update_ops(twins)
+    edited = Graph(
+        graph.inputs, [new for op in graph.ops for new in replaced.get(op, [op])], graph.outputs
+    )
+    if not sort(edited):  # one leaf's gradient waits for another leaf of its own group
+        return {"unfused": total}
+    prune(edited)
+    graph.ops = edited.ops
+    if stored is not None:
+        stored.update(twins)
+    counts = collections.Counter(name for group in groups for name in group.backends())
+    return dict(counts + collections.Counter(unfused=total - counts.total()))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Shards:
-    """The leaves of one group, as each device sees them."""
+@dataclasses.dataclass
+class _Group:
+    """Leaves that one call of the kernels updates. Each is sharded as its first moment is."""
 
-    mesh: Any
+    updates: Sequence[Update]
+    devices: Devices
     backend: pallas_kernels.Backend
-    layouts: Sequence[Layout]
+    known_layouts: Mapping[Value, Layout]
 
-    @property
+    @functools.cached_property
+    def layouts(self) -> list[Layout]:
+        return [self.known_layouts[update.old[1]] for update in self.updates]
+
+    @functools.cached_property
+    def specs(self) -> list[P]:
+        return [layout.sharding.spec for layout in self.layouts]
+
+    @functools.cached_property
     def copies(self) -> list[int]:
         """For each leaf, how many devices hold the same part of it."""
-        return [
-            self.mesh.size * x.size_per_device // max(1, math.prod(x.stored_shape)) or 1
-            for x in self.layouts
-        ]
+        mesh = self.devices.mesh
+        parts = (
+            math.prod(mesh.shape[name] for name in jax.tree.leaves(tuple(spec)))
+            for spec in self.specs
+        )
+        return [mesh.size // count for count in parts]
 
     @property
     def axis_name(self) -> Any:
         """The axes to add the leaves' sums over: None if every device has all of every leaf."""
-        return self.mesh.axis_names if min(self.copies) < self.mesh.size else None
+        mesh = self.devices.mesh
+        return mesh.axis_names if min(self.copies) < mesh.size else None
 
-    def backends(self, group: Sequence[Update]) -> list[str]:
+    def backends(self) -> list[str]:
         """The launcher of each leaf."""
         return [
             self.backend.name
             if self.backend.takes(x.size_per_device, [v.dtype for v in (u.grad, *u.old)])
             else "xla"
-            for u, x in zip(group, self.layouts)
+            for u, x in zip(self.updates, self.layouts)
         ]
 
-    def run(self, fn: Callable[..., Any], scalars: Any, trees: Any, sharded_results: int) -> Any:
-        """`fn(scalars, *trees)` on each device. It returns lists of leaves, or else sums."""
-        specs = [x.sharding.spec for x in self.layouts]
-        stored = [[pad(a, x.stored_shape) for a, x in zip(tree, self.layouts)] for tree in trees]
-        # Every axis is manual, the user's too: XLA cannot partition a kernel and would gather.
-        return jax.shard_map(
-            fn,
-            mesh=self.mesh,
-            in_specs=(P(), *[specs] * len(trees)),
-            out_specs=(specs,) * sharded_results or P(),
-            check_vma=False,
-        )(scalars, *stored)
+    def _on_shards(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        # Every axis is manual, the user's too: XLA cannot partition a kernel, and would gather.
+        mesh = self.devices.mesh
+        return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def _padded(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [pad(x, layout.stored_shape) for x, layout in zip(arrays, self.layouts, strict=True)]
+
+    def _weight_spec(self, weight: Value, shard: Layout) -> P:
+        """A weight that is stored whole stays so: cutting out the device's part would copy it."""
+        whole = self.known_layouts.get(weight)
+        if whole and whole.dim is None and not shard.is_padded and not self.devices.model_axes:
+            return whole.sharding.spec
+        return shard.sharding.spec
+
+    def twins(self) -> dict[Value, Value]:
+        """A value in the stored shape for the old and the new state of each padded leaf."""
+        return {
+            value: value.like(layout.stored_shape)
+            for update, layout in zip(self.updates, self.layouts)
+            for old, new in zip(update.old, update.new)
+            if layout.is_padded and self.known_layouts.get(old) == layout
+            for value in (old, new)
+        }
+
+    def update_ops(self, twins: Mapping[Value, Value]) -> list[Op]:
+        first, source = self.updates[0], self.updates[0].ops[0]
+        scalars = [*first.hyper, *scalars_in(first.scale), *(first.guard or ())[:1]]
+        arrays = [value for u in self.updates for value in (u.old[0], u.grad, *u.old[1:])]
+        outs = [value for update in self.updates for value in update.new]
+        weights = [self._weight_spec(u.old[0], x) for u, x in zip(self.updates, self.layouts)]
+
+        def on_device(values: Any, *trees: Any) -> Any:
+            known = dict(zip(scalars, values))
+            return pallas_kernels.update_in_place(
+                source.params["rule"],
+                pallas_kernels.Hyper(*(known[value] for value in first.hyper)),
+                *trees,
+                backend=self.backend,
+                decayed=[update.ops[0].params["decayed"] for update in self.updates],
+                grad_scale=compute(first.scale, known),
+                apply=first.guard and known[first.guard.flag] == first.guard.keep_if,
+                axis_name=self.axis_name,
+                copies=self.copies,
+                part=0 if weights == self.specs else lax.axis_index(self.devices.shard_axes),
+            )
+
+        def run(*args: Any) -> list[jax.Array]:
+            trees = [self._padded(args[len(scalars) + k :: 4]) for k in range(4)]
+            specs = (self.specs,) * 3
+            on_shards = self._on_shards(on_device, (P(), weights, *specs), specs)
+            new = (x for leaf in zip(*on_shards(args[: len(scalars)], *trees)) for x in leaf)
+            return [trim(x, twins.get(out, out).shape) for x, out in zip(new, outs)]
+
+        ins, results = ([twins.get(v, v) for v in values] for values in (arrays, outs))
+        ops = [source.beside("fused_optimizer", run, [*scalars, *ins], results)]
+        for out in filter(twins.__contains__, outs):
+            ops.append(
+                source.beside("trim", functools.partial(trim, shape=out.shape), [twins[out]], [out])
+            )
+        # Whatever else reads the unguarded state, an EMA say, is discarded on a skipped step too.
+        for update in self.updates:
+            for new, unguarded in zip(update.new, update.unguarded):
+                ops.append(source.beside("copy", lambda x: x, [new], [unguarded]))
+        return ops
+
+    def squares_op(self) -> Op:
+        """The sum of each gradient's squares, before any scaling, with one collective."""
+        grads = [update.grad for update in self.updates]
+
+        def on_device(shards: Any) -> jax.Array:
+            sums = pallas_kernels.sums_of_squares(shards, backend=self.backend)
+            if self.axis_name is None:
+                return sums
+            return lax.psum(sums / np.array(self.copies, np.float32), self.axis_name)
+
+        def run(*arrays: jax.Array) -> jax.Array:
+            return self._on_shards(on_device, (self.specs,), P())(self._padded(arrays))
+
+        sums = Value((len(grads),), jnp.result_type(np.float32, *(grad.dtype for grad in grads)))
+        return self.updates[0].ops[0].beside("fused_squares", run, grads, [sums])
 
 
-def _update_ops(group: Sequence[Update], shards: _Shards) -> list[Op]:
-    first, source = group[0], group[0].ops[0]
-    scalars = [*first.hyper, *scalars_in(first.scale), *(first.guard or ())[:1]]
-    arrays = [value for u in group for value in (u.old[0], u.grad, *u.old[1:])]
-
-    def on_device(values: Any, *trees: Any) -> Any:
-        known = dict(zip(scalars, values))
-        return pallas_kernels.update_in_place(
-            source.params["rule"],
-            pallas_kernels.Hyper(*(known[value] for value in first.hyper)),
-            *trees,
-            backend=shards.backend,
-            decayed=[update.ops[0].params["decayed"] for update in group],
-            grad_scale=compute(first.scale, known),
-            apply=first.guard and known[first.guard.flag] == first.guard.keep_if,
-            axis_name=shards.axis_name,
-            copies=shards.copies,
-        )
-
-    def run(*args: Any) -> list[jax.Array]:
-        trees = [args[len(scalars) + k :: 4] for k in range(4)]
-        results = shards.run(on_device, args[: len(scalars)], trees, 3)
-        return [trim(a, x.shape) for *leaf, x in zip(*results, shards.layouts) for a in leaf]
-
-    outs = [value for update in group for value in update.new]
-    ops = [source.beside("fused_optimizer", run, [*scalars, *arrays], outs)]
-    # Whoever else reads the unguarded state, an EMA say, is itself discarded on a skipped step.
-    for update in group:
-        for new, unguarded in zip(update.new, update.unguarded):
-            ops.append(source.beside("copy", lambda x: x, [new], [unguarded]))
-    return ops
-
-
-def _square_ops(
-    group: Sequence[Update], shards: _Shards, squares: dict[Value, list[tuple[Op, Factor]]]
+def _replace_squares(
+    groups: Sequence[_Group], wanted: Mapping[Op, Sequence[Scaled]]
 ) -> dict[Op, list[Op]]:
-    """Replaces the sums of the group's gradients' squares, and takes them out of `squares`."""
-    summed = {u.grad: x for u, x in zip(group, shards.layouts) if u.grad in squares}
-    if not summed:
-        return {}
-    shards = dataclasses.replace(shards, layouts=list(summed.values()))
+    """Answers the `wanted` sums of squares from one pass over each group's gradients."""
+    passes = [group.squares_op() for group in groups]
+    # A scalar is not worth a kernel, and may be anything: it is squared on the spot.
+    places = {grad: (op.outs[0], i) for op in passes for i, grad in enumerate(op.ins) if grad.shape}
 
-    def on_device(_: Any, grads: Any) -> jax.Array:
-        sums = pallas_kernels.sums_of_squares(grads, backend=shards.backend)
-        if shards.axis_name is None:
-            return sums
-        return lax.psum(sums / np.array(shards.copies, np.float32), shards.axis_name)
+    def pick(op: Op, terms: Sequence[Scaled]) -> Op:
+        ins = [places[array][0] if array.shape else array for array, _ in terms]
+        ins = list(dict.fromkeys([*ins, *(v for _, factor in terms for v in scalars_in(factor))]))
 
-    totals = Value((len(summed),), np.result_type(np.float32, *(grad.dtype for grad in summed)))
+        def run(*values: Any) -> jax.Array:
+            known = dict(zip(ins, values))
+            gains = {factor: compute(factor, known) for _, factor in terms if factor is not None}
+            sums = []
+            for array, factor in terms:
+                if array.shape:
+                    total = lax.index_in_dim(
+                        known[places[array][0]], places[array][1], keepdims=False
+                    )
+                else:
+                    total = (known[array] * compute(None, known)) ** 2
+                sums.append(total if factor is None else total * gains[factor] * gains[factor])
+            return (jnp.stack(sums) if op.outs[0].shape else sums[0]).astype(op.outs[0].dtype)
 
-    def pick(op: Op, index: int, factor: Factor) -> Op:
-        scalars = scalars_in(factor)
-
-        def run(sums: jax.Array, *values: Any) -> jax.Array:
-            total = lax.index_in_dim(sums, index, keepdims=False)
-            if factor is not None:
-                total = total * compute(factor, dict(zip(scalars, values))) ** 2
-            return total.astype(op.outs[0].dtype)
-
-        return op.beside("fused_square", run, [totals, *scalars], op.outs)
+        return op.beside("picked_squares", run, ins, op.outs)
 
     replaced = {
-        op: [pick(op, index, factor)]
-        for index, grad in enumerate(summed)
-        for op, factor in squares.pop(grad)
+        op: [pick(op, terms)]
+        for op, terms in wanted.items()
+        if all(array in places or not array.shape for array, _ in terms)
     }
-    first = next(iter(replaced))
-    run_all = lambda *grads: shards.run(on_device, (), [grads], 0)  # noqa: E731
-    replaced[first].insert(0, first.beside("fused_squares", run_all, list(summed), [totals]))
+    if replaced:  # Pruning drops the passes that nothing picks from.
+        next(iter(replaced.values()))[:0] = passes
     return replaced
-
-
-def _in_order(ops: Sequence[Op]) -> list[Op] | None:
-    """`ops` with each delayed until its operands exist, or None if grouping made a cycle."""
-    writer = {value: i for i, op in enumerate(ops) for value in op.outs}
-    sorter = graphlib.TopologicalSorter(
-        {i: [writer[value] for value in op.reads if value in writer] for i, op in enumerate(ops)}
-    )
-    for earlier, later in itertools.pairwise(i for i, op in enumerate(ops) if op.effectful):
-        sorter.add(later, earlier)
-    try:
-        sorter.prepare()
-    except graphlib.CycleError:
-        return None
-    ordered, ready = [], []
-    while sorter.is_active():
-        for i in sorter.get_ready():
-            heapq.heappush(ready, i)
-        ordered.append(ops[ready[0]])
-        sorter.done(heapq.heappop(ready))
-    return ordered

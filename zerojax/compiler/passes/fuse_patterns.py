@@ -14,11 +14,18 @@ import jax.numpy as jnp
 
 from zerojax.compiler import fused_op
 from zerojax.compiler.graph import CAST, Graph, Op, Value
+from zerojax.compiler.passes.guard import NORMS
 
 # A formula of scalars: None for 1, a Value, or (name of the operation, *formulas).
 Factor = Any
+Scaled = tuple[Value, Factor]  # an array, and what it is multiplied by
 
-_FORMULAS = {"mul": jnp.multiply, "div": jnp.divide, "select_n": lambda p, a, b: jnp.where(p, b, a)}
+_FORMULAS = {
+    "mul": jnp.multiply,
+    "div": jnp.divide,
+    "unscale": jnp.divide,  # from the loss scale
+    "select_n": lambda flag, if_false, if_true: jnp.where(flag, if_true, if_false),
+}
 
 
 def scalars_in(factor: Factor) -> list[Value]:
@@ -95,18 +102,28 @@ class Matcher:
         hyper = tuple(value for value in scalars if value is not None)
         return self._guarded(Update(ops, hyper, *self._factor(grad), (param, mu, nu), new))
 
-    def squares(self) -> Iterator[tuple[Op, Value, Factor]]:
-        """Each operation that sums all the squares of some array times some factor."""
+    def squares(self) -> Iterator[tuple[Op, list[Scaled]]]:
+        """Each operation that sums all the squares of arrays, and those arrays."""
         for op in self._graph.ops:
-            if op.name != "reduce_sum" or op.outs[0].shape or not op.ins[0].is_float:
-                continue
-            inner = self._writer.get(self._before_widening(op.ins[0]))
-            if inner and (
-                inner.name == "square"
-                or (inner.name == "integer_pow" and inner.params["y"] == 2)
-                or (inner.name == "mul" and inner.ins[0] is inner.ins[1])
-            ):
-                yield op, *self._factor(inner.ins[0])
+            if op.name == NORMS and all(value.is_float for value in op.ins):
+                yield op, [self._factor(value) for value in op.ins]
+            elif op.name == "reduce_sum" and not op.outs[0].shape and op.ins[0].is_float:
+                root = self._root(self._before_widening(op.ins[0]))
+                if root and root.shape and root.is_float:
+                    yield op, [self._factor(root)]
+
+    def _root(self, value: Value) -> Value | None:
+        """The array whose elementwise square `value` is."""
+        op = self._writer.get(value)
+        if op and op.name == "add":  # optax adds the square of a real array's imaginary part
+            real, imaginary = map(self._root, op.ins)
+            return real if imaginary and imaginary.zero else None
+        squares = op and (
+            op.name == "square"
+            or (op.name == "integer_pow" and op.params["y"] == 2)
+            or (op.name == "mul" and op.ins[0] is op.ins[1])
+        )
+        return op.ins[0] if op and squares else None
 
     def _only_reader(self, value: Value) -> Op | None:
         readers = self._readers[value]
@@ -132,13 +149,15 @@ class Matcher:
             return value
         return self._constants.setdefault((value.dtype, value.const.tobytes()), value)
 
-    def _factor(self, value: Value) -> tuple[Value, Factor]:
+    def _factor(self, value: Value) -> Scaled:
         """`value` as an array times a formula of scalars."""
         value = self._before_widening(value)
         op = self._writer.get(value)
         if op is None or not value.is_float:
             return value, None
-        if op.name in ("mul", "div"):
+        if op.name in ("copy", "pin"):  # the kernel's own specs place the gradient
+            return self._factor(op.ins[0])
+        if op.name in ("mul", "div", "unscale"):
             for array, other in [op.ins, op.ins[::-1]][: 2 if op.name == "mul" else 1]:
                 # In a scalar leaf, both operands look like the scalar.
                 if value.shape and array.shape == value.shape and (scalar := self._scalar(other)):
