@@ -94,10 +94,19 @@ def oracles(fused, rows):
 
 
 def twenty_step_cases():
+    """The GPU's simulator takes seconds a device, so by default each backend runs a few cases."""
+    quick = {
+        ("xla", 8, fused_adamw),
+        ("tpu", 1, fused_lamb),
+        ("tpu", 3, fused_adamw),
+        ("tpu", 8, fused_lamb),
+        ("mosaic_gpu", 3, fused_adamw),
+    }
     for backend in ("xla", "tpu", "mosaic_gpu"):
         for devices in (1, 3, 8):
             for fused in (fused_adamw, fused_lamb):
                 marks = [needs_mosaic_gpu] * (backend == "mosaic_gpu")
+                marks += [pytest.mark.slow] * ((backend, devices, fused) not in quick)
                 yield pytest.param(backend, devices, fused, marks=marks)
 
 
