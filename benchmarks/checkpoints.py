@@ -186,7 +186,7 @@ def measure(args, engine, gigabytes):
         command = [python, __file__, *(f"--{name}={value}" for name, value in options.items())]
         done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{engine} failed:\n{done.stderr[-3000:]}")
+        sys.exit(f"{engine} ended with status {done.returncode}:\n{done.stderr[-3000:]}")
     runs = [json.loads(text) for text in re.findall(r"^RESULT (.*)", done.stdout, re.MULTILINE)]
     medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
     # Only the first save shows the true peak: later ones reuse memory that it has freed.

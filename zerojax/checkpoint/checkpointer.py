@@ -1,15 +1,13 @@
 """`Checkpointer`: saves a state in the background, and restores it on any devices."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
+import itertools
 import operator
 import os
-import sys
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 from jax import lax
@@ -24,9 +22,7 @@ from zerojax.checkpoint.tree import Named, Path, Tree
 from zerojax.distributed import guard
 from zerojax.distributed.job import Preemption
 from zerojax.errors import CheckpointError
-
-if TYPE_CHECKING:
-    from zerojax.step import Step
+from zerojax.step import Step, step_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +66,7 @@ class Checkpointer:
         train_step: Step | None = None,
         keep: int | None = None,
     ) -> None:
-        if train_step is not None and not hasattr(train_step, "own_state"):
+        if train_step is not None and not isinstance(train_step, Step):
             raise CheckpointError("train_step must be what zerojax.wrap returned, or None.")
         self._folder = Folder(directory)
         self._keep = keep if keep is None else _integer("keep", keep, 1)
@@ -253,13 +249,17 @@ class Checkpointer:
 
 
 def _step_of(leaves: Sequence[Named]) -> Step | None:
-    # A program that has wrapped no step, such as an export, need not load the compiler.
-    steps = sys.modules.get("zerojax.step")
-    return steps and steps.step_of([leaf.value for leaf in leaves if is_array(leaf.value)])
+    """The step that returned the state or, as beside a frozen base, one of its main parts."""
+    arrays = [leaf for leaf in leaves if is_array(leaf.value)]
+    parts = (list(part) for _, part in itertools.groupby(arrays, lambda leaf: leaf.path[:1]))
+    for part in (arrays, *(part for part in parts if len(part) > 1)):
+        if step := step_of([leaf.value for leaf in part]):
+            return step
+    return None
 
 
 def _check_nothing_is_lost(reader: storage.Reader) -> None:
-    if any("scale" in name for name in values.decode(reader.manifest.step_state)):
+    if "loss_scale" in values.decode(reader.manifest.step_state):
         raise CheckpointError(
             f"{reader.where} holds a loss scale, which a resumed run needs. Pass train_step= to "
             "Checkpointer, or restore with weights_only=True."

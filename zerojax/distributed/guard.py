@@ -71,10 +71,12 @@ def _excerpts(first: str, second: str) -> tuple[str, str]:
 class _Ledger:
     def __init__(self) -> None:
         self.fault: str | None = None
-        self._raised = threading.Event()
+        self._found, self._raised = threading.Event(), threading.Event()
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         self._channel = service.Channel("calls")
-        threading.Thread(target=self._run, name="zerojax-guard", daemon=True).start()
+        # Both now: a difference may be found at exit, when no thread can start.
+        for target in (self._run, self._deliver):
+            threading.Thread(target=target, name="zerojax-guard", daemon=True).start()
         if threading.current_thread() is threading.main_thread():
             signal.signal(_INTERRUPT, self._interrupted)
         atexit.register(self._finish)
@@ -106,11 +108,11 @@ class _Ledger:
             if self.fault is None:
                 try:
                     difference, all_waited = self._compare(call)
-                except jax.errors.JaxRuntimeError as error:
-                    difference, all_waited = f"Lost contact with another process: {error}", False
+                except Exception as error:  # A caller that waits must always get its verdict.
+                    difference, all_waited = f"Cannot compare with the others: {error}", False
                 if difference is not None and not all_waited:
                     self.fault = f"{difference} This job cannot go on: resume from a checkpoint."
-                    threading.Thread(target=self._deliver, daemon=True).start()
+                    self._found.set()
             else:
                 difference = self.fault
             if call.verdict is not None:
@@ -141,6 +143,7 @@ class _Ledger:
         return None, all(waited)
 
     def _deliver(self) -> None:
+        self._found.wait()
         if not self._raised.wait(0.3):
             # JAX runs signal handlers while it waits for a result.
             _thread.interrupt_main(_INTERRUPT)
