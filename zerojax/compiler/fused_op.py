@@ -25,17 +25,6 @@ def split(operands: Sequence[Any]) -> tuple[Hyper, Sequence[Any]]:
     return Hyper(*operands[:count]), operands[count:]
 
 
-def dependences(operands: Sequence[Any], results: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """Which operand each result is made from, for analyses that tell state apart by dataflow.
-
-    Were all linked to all, a weight would be as close to the new moments as to its own successor.
-    """
-    hyper, (grad, mu, nu, *_) = split(operands)
-    update, new_mu, new_nu = results
-    pairs = [(operand, update) for operand in operands] + [(mu, new_mu), (nu, new_nu)]
-    return pairs + [(operand, new) for operand in (*hyper, grad) for new in (new_mu, new_nu)]
-
-
 @functools.partial(jax.jit, static_argnames=("rule", "decayed"), inline=True)
 def _plain(*operands: jax.Array, rule: Rule, decayed: bool) -> tuple[jax.Array, ...]:
     hyper, arrays = split(operands)
