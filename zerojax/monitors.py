@@ -122,6 +122,14 @@ def _sinks(settings: Monitors) -> list[_Sink]:
     return sinks
 
 
+def _tabulated(schedule: optax.Schedule) -> Callable[[int], float]:
+    """`schedule` from a table: a call on the device for each step would wait behind training."""
+    compute = jax.jit(lambda first: jax.vmap(schedule)(first + jnp.arange(_RATES)))
+    table = functools.lru_cache(maxsize=1)(lambda first: np.asarray(compute(first)))
+    table(0)
+    return lambda count: float(table(count - count % _RATES)[count % _RATES])
+
+
 class Monitor:
     """Writes metrics in the background. A config's monitors run under `wrap` without this class.
 
@@ -139,8 +147,8 @@ class Monitor:
     ) -> None:
         self._open = jax.process_index() == 0
         self._sinks = _sinks(settings) if self._open else []
-        self._schedule, self._callback = schedule, callback
-        self._rates = functools.lru_cache(maxsize=1)(self._rates_from)
+        self._callback = callback
+        self._rate = _tabulated(schedule) if schedule and self._open else None
         self._finished: collections.deque[tuple[float, int, int]] = collections.deque(
             maxlen=_WINDOW
         )
@@ -207,10 +215,6 @@ class Monitor:
             finally:
                 self._queue.task_done()
 
-    def _rates_from(self, first: int) -> np.ndarray:
-        assert self._schedule
-        return np.asarray(jax.vmap(self._schedule)(first + jnp.arange(_RATES)))
-
     def _values(
         self, number: int, metrics: dict[str, Any], stats: Any, rows: int | None, tokens: int | None
     ) -> dict[str, float]:
@@ -220,10 +224,9 @@ class Monitor:
             stats = copy.copy(stats)
             vars(stats).update(jax.device_get(vars(stats)))
             skipped = int(stats.skipped_steps)
-            if self._schedule:
+            if self._rate:
                 # A skipped step leaves the schedule where it was.
-                count = max(0, number - 1 - skipped + bool(stats.overflow))
-                values["lr"] = float(self._rates(count - count % _RATES)[count % _RATES])
+                values["lr"] = self._rate(max(0, number - 1 - skipped + bool(stats.overflow)))
             values["loss_scale"] = float(stats.loss_scale)
             if not math.isnan(norm := float(stats.grad_norm)) or bool(stats.overflow):
                 values["grad_norm"] = norm

@@ -24,8 +24,9 @@ def metrics_of(result: Any) -> dict[str, Any]:
     """A step's first float scalar as "loss", and each dict of scalars that it returns."""
     metrics: dict[str, Any] = {}
     for item in result if type(result) in (tuple, list) else (result,):
-        if isinstance(item, Mapping) and all(map(_is_scalar, item.values())):
-            metrics |= {str(name): value for name, value in item.items()}
+        if isinstance(item, Mapping):
+            if all(map(_is_scalar, item.values())):  # otherwise it is state
+                metrics |= {str(name): value for name, value in item.items()}
         elif _is_scalar(item) and jax.numpy.issubdtype(item.dtype, jax.numpy.floating):
             metrics.setdefault("loss", item)
     return metrics

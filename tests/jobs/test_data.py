@@ -77,7 +77,7 @@ def test_other_bad_files(read, monkeypatch):
 
 
 @hypothesis.settings(max_examples=100)
-@hypothesis.given(st.text("ab é\n", max_size=200))
+@hypothesis.given(st.text("ab é\n", max_size=200).filter(str.strip))
 def test_pieces_join_to_the_text(tmp_path_factory, contents):
     path = tmp_path_factory.getbasetemp() / "drawn.txt"
     path.write_text(contents, encoding="utf-8")

@@ -1,6 +1,7 @@
 """Causal attention, by the fastest kernel that the platform has for the run's precision."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +22,14 @@ def _splash(q: jax.Array, k: jax.Array, v: jax.Array, model_axis: str | None) ->
 
     mesh = jax.sharding.get_abstract_mesh()
     on_tpu = "TPU" in (mesh.abstract_device or jax.local_devices()[0]).device_kind
-    tokens, block = q.shape[1], math.gcd(q.shape[1], 512)
+    tokens = q.shape[1]
+    blocks: Any = [math.gcd(tokens, 512)] * 8  # for forward, and for both kernels of backward
 
     def local(*qkv: jax.Array) -> jax.Array:
         q, k, v = (x.swapaxes(1, 2) for x in qkv)
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([splash.CausalMask((tokens, tokens))] * q.shape[1]),
-            block_sizes=splash.BlockSizes(*[block] * 8),
+            block_sizes=splash.BlockSizes(*blocks),
             interpret=not on_tpu,
         )
         attended = jax.vmap(kernel)(q * q.shape[-1] ** -0.5, k, v)

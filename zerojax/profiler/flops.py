@@ -147,7 +147,7 @@ def count(analysis: Analysis) -> Flops:
     weights = [item for item in weights if item.value.is_float or item.leaf is not None]
     paths, owners = _module_paths(weights), _Owners(analysis, weights)
     notes: dict[str, None] = {}
-    modules = {(): Module(())}
+    modules: dict[Path, Module] = {(): Module(())}
 
     def add(path: Path, field: str, amount: int) -> None:
         for length in range(len(path) + 1):

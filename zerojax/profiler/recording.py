@@ -103,7 +103,7 @@ class Profile:
 
     def _table(self, modules: list[Module]) -> Iterator[str]:
         fields = ("parameters", "forward", "backward", "recomputed")
-        table = [("module", *fields, "share")]
+        table: list[tuple[str, ...]] = [("module", *fields, "share")]
         for module in modules:
             name = "  " * len(module.path) + (module.path[-1] if module.path else "(all)")
             table.append((name, *(_short(getattr(module, f)) for f in fields), self._share(module)))
@@ -122,7 +122,8 @@ def count(step: Any, *args: Any, **kwargs: Any) -> Flops:
         step.options,
         Devices.of(step.mesh),
     )
-    call = Flattener(fn, options.static_argnums or ())(args, kwargs)
+    static: Any = options.static_argnums
+    call = Flattener(fn, static or ())(args, kwargs)
     stager = Stager(fn, call, options.axis_name, step.mesh.abstract_mesh)
     analysis = analyse(stager, options, devices.processes)
     if options.remat and analysis.trains:

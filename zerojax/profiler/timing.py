@@ -97,7 +97,7 @@ def read(folder: Path, phases: dict[str, str | None]) -> tuple[float, dict[str, 
                 spans[device, phase].append((event.start_ns, event.start_ns + event.duration_ns))
     every = [span for some in spans.values() for span in some]
     devices = len({device for device, _ in spans}) or 1
-    seconds = dict.fromkeys(PHASES, 0.0)
+    seconds: dict[str, float] = dict.fromkeys(PHASES, 0.0)
     for (_, phase), some in spans.items():
         seconds[phase] += _covered(some) / devices / 1e9
     elapsed = max(end for _, end in every) - min(start for start, _ in every) if every else 0.0

@@ -29,10 +29,12 @@ def pieces(path: Path, key: str = "text") -> Iterator[Piece]:
     try:
         # Bytes that are not UTF-8 pass as surrogates, so that `_check` can name their line.
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            if name.removesuffix(".gz").endswith(_JSON):
-                yield from _json_lines(file, path, key)
-            else:
-                yield from _plain(file, path)
+            lines = name.removesuffix(".gz").endswith(_JSON)
+            found = _json_lines(file, path, key) if lines else _plain(file, path)
+            if (first := next(found, None)) is None:
+                raise ConfigError(f"There is no text in {path}. Leave the file out.")
+            yield first
+            yield from found
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise ConfigError(f"{path} cannot be read: {reason}.") from None

@@ -34,7 +34,7 @@ class Tokenizer:
     @classmethod
     def of(cls, folder: Path) -> "Tokenizer":
         path, library = folder / "tokenizer.json", optional("tokenizers", "train")
-        contents = hub.read_json(path) | {"truncation": None, "padding": None}
+        contents: Any = hub.read_json(path) | {"truncation": None, "padding": None}
         rules = json.dumps(contents)
         try:
             backend = library.Tokenizer.from_str(rules)
