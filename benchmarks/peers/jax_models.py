@@ -1,0 +1,70 @@
+"""The models in JAX, as a user would write them for one device."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from peers import workload
+from zerojax import models
+from zerojax.models.steps import cross_entropy
+
+
+class _Stage(nn.Module):
+    width: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x):
+        def conv(name, stride=1):
+            return nn.Conv(self.width, (3, 3), stride, padding=1, name=name)
+
+        x = nn.relu(conv("enter", self.stride)(x))
+        return nn.relu(x + conv("second")(nn.relu(conv("first")(x))))
+
+
+class _ConvNet(nn.Module):
+    size: object
+    dtype: object
+
+    @nn.compact
+    def __call__(self, images):
+        x = images.astype(self.dtype)
+        for i in range(self.size.layers):
+            x = _Stage(self.size.width * 2**i, 2 if i else 1, name=f"layer_{i}")(x)
+        return nn.Dense(self.size.vocab, name="head")(x.mean((1, 2)))
+
+
+def loss_function(case, dtype):
+    """`(params, batch) -> loss` for a model whose activations are written as `dtype`."""
+    size = case.size
+    shape = (size.vocab, size.length, size.layers, size.width, size.heads)
+    options = {"hidden": size.hidden, "scan": case.scan, "dtype": dtype}
+    options["half_precision"] = case.precision != "fp32"
+    if size.family == "gpt":
+        model = models.GPT(models.GPTConfig(*shape, **options))
+    elif size.family == "llama":
+        model = models.Llama(models.LlamaConfig(*shape, kv_heads=size.kv_heads, **options))
+    else:
+        model = _ConvNet(size, dtype)
+
+    def loss(params, batch):
+        logits = model.apply({"params": params}, batch["inputs"])
+        return jnp.mean(cross_entropy(logits, batch["targets"]))
+
+    return loss
+
+
+def host_state(case, tx):
+    """`(params, opt_state)` in NumPy. All of AdamW's state starts as zeros, which share memory."""
+    params = traverse_util.unflatten_dict(workload.weights(case.size), sep=".")
+    if case.scan and case.size.family != "conv":
+        layers = [params.pop(f"layer_{i}") for i in range(case.size.layers)]
+        params["layers"] = jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
+    zeros = np.zeros(max(leaf.size for leaf in jax.tree.leaves(params)), np.float32)
+    opt_state = jax.tree.map(
+        lambda leaf: zeros[: leaf.size].reshape(leaf.shape).astype(leaf.dtype, copy=False),
+        jax.eval_shape(tx.init, params),
+    )
+    return params, opt_state

@@ -1,0 +1,113 @@
+"""Turns the tasks' results into rows, and the rows into a table and a chart."""
+
+import dataclasses
+import math
+import statistics
+
+from peers import workload
+from peers.cases import tasks_of
+
+# Rounding differences grow from step to step, so only the first steps can be held this close.
+COMPARED_STEPS = 4
+TOLERANCES = {"fp32": 1e-4, "bf16": 1e-2}
+LABELS = {"zerojax": "zerojax", "deepspeed": "DeepSpeed", "fsdp2": "FSDP2", "jax": "JAX by hand"}
+
+
+def _row(engine, case, results):
+    """The fastest variant's result. A variant that failed fails the row: it may be the best."""
+    row = {"case": case.name, "engine": engine, "definition": dataclasses.asdict(case)}
+    tasks = tasks_of(engine, case)
+    found = {task.variant: results[task] for task in tasks if task in results}
+    for result in found.values():
+        if result["status"] != "ok":
+            return row | result
+    if len(found) < len(tasks):
+        return row | {"status": "not measured"}
+    medians = {variant: statistics.median(result["seconds"]) for variant, result in found.items()}
+    best = min(medians, key=medians.get)
+    row |= found[best] | {"median_s": medians[best], "variants": medians}
+    if tasks[0].case.stage != case.stage:
+        row["settings"] += ", the run of stage 2"
+    row["spread"] = (max(row["seconds"]) - min(row["seconds"])) / row["median_s"]
+    row["tokens_per_s"] = workload.tokens(case) / row["median_s"]
+    return row
+
+
+def _loss_gap(row, reference):
+    pairs = list(zip(row["losses"], reference["losses"]))[:COMPARED_STEPS]
+    finite = all(map(math.isfinite, row["losses"] + reference["losses"]))
+    return max(abs(ours / theirs - 1) for ours, theirs in pairs) if finite else math.inf
+
+
+def rows_of(cases, engines, results):
+    """A row for each case and engine. Losses are compared with those of the case's first row."""
+    peak = next((r["peak_flops"] for r in results.values() if r.get("peak_flops")), None)
+    everything = []
+    for case in cases:
+        rows = [_row(engine, case, results) for engine in engines if tasks_of(engine, case)]
+        measured = [row for row in rows if row["status"] == "ok"]
+        for row in measured:
+            if peak and case.precision == "bf16":
+                row["mfu"] = workload.flops(case) / row["median_s"] / case.devices / peak
+            if row is not measured[0]:
+                row["loss_gap"] = _loss_gap(row, measured[0])
+                row["losses_agree"] = row["loss_gap"] <= TOLERANCES[case.precision]
+                if measured[0]["engine"] == "zerojax":
+                    row["zerojax_speedup"] = row["median_s"] / measured[0]["median_s"]
+        everything += rows
+    return everything
+
+
+def cells(row):
+    """One line of the table."""
+
+    def shown(name, form):
+        return form.format(row[name]) if name in row else ""
+
+    names = [row["case"], LABELS[row["engine"]]]
+    if row["status"] != "ok":
+        return [*names, row["status"], *[""] * 6, row.get("error", "").replace("|", "\\|")]
+    notes = row["settings"]
+    if "save_s" in row:
+        notes += f"; a save stalls {row['save_stall_s']:.3f} s of {row['save_s']:.3f} s"
+    return [
+        *names,
+        f"{row['median_s'] * 1e3:.1f}",
+        shown("spread", "{:.0%}"),
+        shown("tokens_per_s", "{:,.0f}"),
+        shown("zerojax_speedup", "{:.2f}x"),
+        shown("mfu", "{:.1%}"),
+        f"{(row['peak_device_bytes'] or row['peak_host_bytes']) / 2**30:.2f}",
+        shown("loss_gap", "{:.0e}" if row.get("losses_agree") else "DIFFERS: {:.0e}"),
+        notes,
+    ]
+
+
+def table(rows):
+    header = ["Case", "Engine", "Median ms", "Spread", "Tokens/s", "zerojax's speed over it"]
+    header += ["MFU", "Peak GiB", "Loss gap", "Settings"]
+    lines = [header, ["---"] * 2 + ["--:"] * 7 + ["---"], *map(cells, rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def chart(rows, title, path):
+    """Bars of tokens/s, each case scaled to its fastest engine."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row["status"] == "ok"]
+    best = {}
+    for row in rows:
+        best[row["case"]] = max(best.get(row["case"], 0), row["tokens_per_s"])
+    figure = Figure((9, 1.4 + 0.75 * len(best)), layout="constrained")
+    axes = figure.subplots()
+    for i, (engine, label) in enumerate(LABELS.items()):
+        if own := [row for row in rows if row["engine"] == engine]:
+            places = [list(best).index(row["case"]) + 0.21 * (i - 1.5) for row in own]
+            lengths = [row["tokens_per_s"] / best[row["case"]] for row in own]
+            bars = axes.barh(places, lengths, 0.2, label=label, color=f"C{i}")
+            axes.bar_label(bars, [f"{row['tokens_per_s']:,.0f}" for row in own], padding=3, size=8)
+    axes.set_yticks(range(len(best)), list(best))
+    axes.invert_yaxis()
+    axes.set(xlim=(0, 1.12), xlabel="Tokens/s, as a share of the fastest engine's", title=title)
+    figure.legend(loc="outside lower center", ncols=len(LABELS))
+    figure.savefig(path)
