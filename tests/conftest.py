@@ -23,6 +23,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
+    # Most of the time goes into LLVM's tuning of CPU code that then runs three times.
+    for_gpu = item.get_closest_marker("gpu") or item.get_closest_marker("h100")
+    jax.config.update("jax_disable_most_optimizations", not for_gpu)
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU: run benchmarks/gpu.py")
     if item.get_closest_marker("h100") and not importlib.util.find_spec("jax_cuda13_plugin"):

@@ -4,6 +4,7 @@ A `Binding` works out once which leaves need moving, so that a call in the stead
 Python work for each leaf of the state.
 """
 
+import collections
 import functools
 import operator
 import weakref
@@ -18,10 +19,9 @@ from zerojax.compiler.analysis import Input
 from zerojax.compiler.call import NUMBERS, Call, Slot
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.program import Program
-from zerojax.distributed.arrays import is_key
 from zerojax.errors import StepError
 from zerojax.padded import Leaf, Padded
-from zerojax.state import as_leaf, from_host, is_placed, place, stored
+from zerojax.state import as_leaf, is_placed, place, stored
 
 _aval = operator.attrgetter("aval")
 
@@ -43,6 +43,8 @@ class Binding:
     """A program, and what to do with the leaves of calls that look like `call`.
 
     Attributes:
+      sources: For each leaf of the result, the input that it is the new value of, if any.
+      witness: The position of the largest of those. While it lives, so does the state.
       shared: The leaves that all processes must pass alike, by name.
     """
 
@@ -76,6 +78,12 @@ class Binding:
         others = set(index.values()) - set(self._donated_indices)
         self._kept = _picker(sorted(others))
         self._checked_buffers = False
+        self._replaces_on_mesh = [
+            i
+            for i in dict(self._moves).keys() & set(self._donated_indices)
+            if isinstance(data := stored(leaves[i]), jax.Array)
+            if data.sharding.device_set == set(program.devices.mesh.devices.flat)
+        ]
         self._plan_checks(call)
         self._plan_result(index, len(everything))
 
@@ -173,6 +181,11 @@ class Binding:
                 if isinstance(leaf, Slot):
                     self._slots.append((position, leaf.index))
         self._result = _picker(picks)
+        sizes = {
+            i: item.value.size for i, item in enumerate(self.sources) if item and item.replaced
+        }
+        sizes = {i: size for i, size in sizes.items() if picks[i] < len(computed)}
+        self.witness = max(sizes, key=sizes.__getitem__, default=None)
         self._padded = [(i, x) for i, x in enumerate(program.results) if x.is_padded]
 
     def _is_array(self, index: int) -> bool:
@@ -186,8 +199,11 @@ class Binding:
         placed = given.copy()
         if not self._checked_buffers:
             _require_alive(program, call)
+        spent = self._spent(given) if self._replaces_on_mesh else ()
         for i, move in self._moves:
-            placed[i] = move(placed[i])
+            placed[i] = move(given[i])
+            if i in spent:  # at once, so that the devices never hold the state twice
+                stored(given[i]).delete()
         self._separate(placed)
         args = self._fed(placed)
         if self._wrapped:
@@ -199,6 +215,11 @@ class Binding:
         for i, layout in self._padded:
             outputs[i] = as_leaf(outputs[i], layout)
         return self._result([*outputs[:count], *placed, *given, *self._constants]), outputs[count:]
+
+    def _spent(self, leaves: Sequence[Any]) -> set[int]:
+        """The donated leaves that are on the mesh in another layout, and nowhere else in the call."""
+        holders = collections.Counter(map(_buffer, leaves))
+        return {i for i in self._replaces_on_mesh if holders[_buffer(leaves[i])] == 1}
 
     def _separate(self, leaves: list[Any]) -> None:
         """Copies each donated buffer that the call also holds in another place."""
@@ -254,11 +275,10 @@ def _place_state(leaf: Any, layout: Layout, dtype: Any) -> Any:
 
 def _replicate(leaf: Any, layout: Layout, dtype: Any) -> Any:
     """A small value that each process has, as one array, without communication."""
-    if isinstance(leaf, jax.Array) and is_key(leaf):
-        data = np.asarray(jax.random.key_data(leaf))
-        whole = from_host(data, Layout(data.shape, data.shape, layout.sharding))
-        return jax.random.wrap_key_data(whole, impl=jax.random.key_impl(leaf))
-    return from_host(np.asarray(leaf, dtype), layout)
+    # A JAX array stays one: reading it here would wait for the steps queued before it.
+    array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype)
+    copies = [jax.device_put(array, device) for device in layout.sharding.addressable_devices]
+    return jax.make_array_from_single_device_arrays(layout.shape, layout.sharding, copies)
 
 
 class Copies:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from zerojax import distributed
 from zerojax.compiler.call import NUMBERS, Flattener, spec_of
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.layout import Devices, Layout, pad, trim
@@ -55,6 +56,16 @@ class Birth:
 
     def run(self) -> Any:
         staged, call = self._staged, self._call
+        if self._devices.processes > 1:  # a seed may be a constant of the program
+            known = [
+                v
+                for v in staged.graph.constants()
+                if getattr(v.const, "is_fully_addressable", True)
+            ]
+            for value, const in zip(
+                known, distributed.from_first_process([v.const for v in known])
+            ):
+                value.const = const
         arrays = [self._argument(call.leaves[i]) for i in staged.specs]
         outputs = map(as_leaf, self.jitted()(*arrays), self._layouts)
         leaves = [next(outputs) if leaf is None else leaf for leaf in staged.leaves]

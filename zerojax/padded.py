@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler import _compat
 
@@ -48,7 +49,8 @@ class Leaf:
         return self.shape[0]
 
     def __jax_array__(self) -> jax.Array:
-        return _trim(self.data, self.shape)
+        data: Any = self.data
+        return _trim(data, self.shape, data.sharding.update(spec=P(), memory_kind="device"))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         trimmed = np.asarray(self.data)[tuple(map(slice, self.shape))]
@@ -93,9 +95,10 @@ class Padded(Leaf):
         return jax.numpy.asarray, (np.asarray(self),)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _trim(data: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return lax.slice(jax.device_put(data, jax.memory.Space.Device), (0,) * len(shape), shape)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _trim(data: jax.Array, shape: tuple[int, ...], whole: Any) -> jax.Array:
+    data = lax.with_sharding_constraint(jax.device_put(data, jax.memory.Space.Device), whole)
+    return lax.slice(data, (0,) * len(shape), shape)
 
 
 _ARRAY_ATTRIBUTES = frozenset(

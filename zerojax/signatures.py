@@ -1,18 +1,24 @@
 """Finds the program that a call has been compiled to, if there is one."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from zerojax.compiler.call import Call, Spec, spec_of
+from zerojax.compiler.graph import Value
 from zerojax.compiler.program import Program
+from zerojax.distributed.arrays import is_key
 from zerojax.errors import StepError
 
 
 class Signature:
     """The calls that one program serves.
 
-    That includes the call that follows its own: a counter that went in as a Python number comes back
-    as an array, and a half-precision weight as its master.
+    That includes the call that follows its own: a counter that went in as a Python number comes
+    back as an array, and a half-precision weight as its master.
     """
 
     def __init__(self, call: Call, program: Program) -> None:
@@ -24,6 +30,8 @@ class Signature:
         parts = [*map(str, self._specs), *(repr(x) for _, x in self._statics.values())]
         names = [item.name for item in self._inputs] + ["static"] * len(self._statics)
         self.text = ", ".join(f"{name}: {part}" for name, part in zip(names, parts))
+        if program.devices.processes > 1:  # a seed, say, that each process has compiled in
+            self.text += f", constants in the step: {_digest(program.analysis.graph.constants())}"
 
     def accepts(self, call: Call) -> bool:
         """Raises if `call` differs in the shape of its state, which no step can mean to change."""
@@ -47,12 +55,22 @@ class Signature:
                 and spec.shape != first.shape
             ):
                 raise StepError(
-                    f"{item.name} has shape {spec.shape}, but had {first.shape} in an earlier call. "
-                    "Pass the state that the step returned. For another model, wrap the step again."
+                    f"{item.name} has shape {spec.shape}, but had {first.shape} in an earlier "
+                    "call. Pass the state that the step returned. For another model, wrap the step "
+                    "again."
                 )
             is_result = spec and (spec.shape, spec.dtype) == (item.value.shape, item.value.dtype)
             accepted = accepted and bool(is_result) and item.output is not None
         return accepted
+
+
+def _digest(constants: Sequence[Value]) -> str:
+    digest = hashlib.sha256()
+    for value in constants:
+        if getattr(value.const, "is_fully_addressable", True):
+            contents = jax.random.key_data(value.const) if is_key(value.const) else value.const
+            digest.update(np.asarray(contents).tobytes())
+    return digest.hexdigest()[:12]
 
 
 def _specs(leaves: Sequence[Any], indices: Sequence[int]) -> list[Spec | None]:

@@ -61,6 +61,11 @@ def wrap(
         return functools.partial(wrap, mesh=mesh, config=config, **options)
     if isinstance(train_step, Step):
         raise ConfigError("This step is wrapped already. Wrap its `__wrapped__` instead.")
+    if _compat.is_pmapped(train_step):
+        raise ConfigError(
+            "This step is under jax.pmap. Wrap the function inside it (its `__wrapped__`) with "
+            "axis_name= set to pmap's, and call it without the leading device axis."
+        )
     if not callable(train_step):
         raise ConfigError(f"wrap() takes the train step first, not {train_step!r}.")
     return Step(train_step, settings, mesh, config, set(options))
@@ -91,7 +96,7 @@ class Step:
         self._signatures: list[Signature] = []
         self._bindings: list[tuple[Binding, Signature]] = []
         self._copies, self._ledger = Copies(), Ledger(options)
-        self._returned: tuple[Sequence[Input | None], list[int]] = ((), [])
+        self._returned: tuple[Sequence[Input | None], list[int], Any] = ((), [], None)
         self._watch = config and config.watch(self)
         _STEPS.add(self)
 
@@ -153,7 +158,8 @@ class Step:
             ledger.record(own, program.guard.checked)
         if program.analysis.trains:
             ledger.steps += 1
-            self._returned = binding.sources, list(map(id, leaves))
+            witness = weakref.ref(leaves[binding.witness]) if binding.witness is not None else None
+            self._returned = binding.sources, list(map(id, leaves)), witness
         result = binding.rebuild(call, leaves)
         if watch:
             watch.after(result, program.analysis.rows)
@@ -174,10 +180,9 @@ class Step:
             if signature.accepts(call):
                 return signature
         devices, options = self._devices, self.options
-        mesh = None if self._given_mesh is None else devices.mesh.abstract_mesh
-        analysis = analyse(
-            Stager(self._fn, call, options.axis_name, mesh), options, devices.processes
-        )
+        mesh = devices.mesh.abstract_mesh
+        stager = Stager(self._fn, call, options.axis_name, mesh, bool(devices.model_axes))
+        analysis = analyse(stager, options, devices.processes)
         if self._config:
             implied = self._config.for_step(analysis.rows, devices.count, analysis.trains)
             implied = {name: value for name, value in implied.items() if name not in self._explicit}
@@ -220,10 +225,10 @@ class Step:
 
     def roles_of(self, leaves: Sequence[Any]) -> list[Input | None]:
         """What each leaf is to the step, if the latest training call returned it as state."""
-        sources, ids = self._returned
-        by_id = dict(zip(ids, sources))
+        sources, ids, witness = self._returned
+        by_id = dict(zip(ids, sources)) if witness and witness() is not None else {}
         found = [by_id.get(id(leaf)) for leaf in leaves]
-        # No references are kept, so an id may since have passed to another object.
+        # A weak reference to each leaf would slow every call, and an id may be used again.
         return [
             item if item and (spec := spec_of(leaf)) and spec.shape == item.value.shape else None
             for item, leaf in zip(found, leaves)

@@ -1,13 +1,11 @@
 """Every JAX API that is private, or that differs between the supported versions."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax._src import core, dtypes
-
-JAX_VERSION = jax.__version_info__[:2]
-Tracer = core.Tracer
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -26,6 +24,12 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
 def transforms(name_stack: Any) -> list[str]:
     """The transformations in a name stack, outermost first."""
     return [entry.name for entry in name_stack.stack if type(entry).__name__ == "Transform"]
+
+
+def is_pmapped(fn: Any) -> bool:
+    """Whether `fn` is the result of `jax.pmap`."""
+    file = getattr(getattr(fn, "__code__", None), "co_filename", "")
+    return file.startswith(os.path.dirname(jax.__file__)) and file.endswith("pmap.py")
 
 
 def is_tracing() -> bool:

@@ -11,7 +11,7 @@ from zerojax.compiler import batch, classify
 from zerojax.compiler.call import Spec, both_spellings
 from zerojax.compiler.classify import Role
 from zerojax.compiler.flow import Flow
-from zerojax.compiler.graph import CAST, Graph, Phase, Value
+from zerojax.compiler.graph import CAST, PRODUCTS, Graph, Phase, Value
 from zerojax.compiler.pairing import pair
 from zerojax.compiler.staging import Staged, Stager
 from zerojax.errors import StepError
@@ -109,6 +109,13 @@ class _Draft:
     def trained(self) -> list[Input]:
         return [i for i in self.inputs if i.replaced and self.result(i) in self.after_backward]
 
+    def surely_trained(self) -> set[int | None]:
+        """Leaves out a bare array that may be a batch, returned as the updated model's output."""
+        made = [out for op in self.flow.ops if op.phase is Phase.BACKWARD for out in op.outs]
+        direct = self.flow.downstream(made, lambda edge: edge.op.name not in PRODUCTS)
+        bare = {i for i, path in enumerate(self.stager.call.paths()) if len(path) == 2}
+        return {i.leaf for i in self.trained if i.leaf not in bare or self.result(i) in direct}
+
 
 def analyse(stager: Stager, options: Options, processes: int) -> Analysis:
     """Traces and classifies a call. With several processes, each passes a part of the batch."""
@@ -120,7 +127,7 @@ def analyse(stager: Stager, options: Options, processes: int) -> Analysis:
     told = both_spellings(stager.fn, options.batch_argnums or ())
     found = []
     if options.batch_argnums != ():
-        trained = {item.leaf for item in draft.trained}
+        trained = draft.surely_trained()
         found = batch.guesses(stager, draft.staged, state, trained, told)
     guess = next((g for g in found if batch.confirm(stager, draft.staged, g)), None)
     obstacle = None

@@ -115,6 +115,13 @@ class Graph:
         """This graph and every body in it."""
         return [self, *(body for op in self.walk() for body in op.bodies)]
 
+    def constants(self) -> list[Value]:
+        """The values, at any depth, that were known when tracing."""
+        read = [
+            v for g in self.graphs() for vs in (g.outputs, *(op.ins for op in g.ops)) for v in vs
+        ]
+        return [value for value in dict.fromkeys(read) if value.const is not None]
+
     def free(self) -> list[Value]:
         """The values it reads from the graphs around it."""
         defined = {*self.inputs, *(value for op in self.ops for value in op.outs)}

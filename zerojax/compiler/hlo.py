@@ -75,7 +75,8 @@ def _group(line: str, devices: int) -> int:
 def _describe(found: re.Match[str], group: int, times: int) -> Collective:
     arrays = _ARRAY.findall(found[1])
     kind = found[2]
-    if found[3] and kind == "all-gather":  # it returns its operands, then its results
+    if found[3] and (kind in ("all-gather", "reduce-scatter") or found[1].startswith("((")):
+        # The start of an asynchronous collective returns its operands, then its results.
         arrays = arrays[len(arrays) // 2 :]
     elif found[3] and kind == "collective-permute":
         arrays = arrays[:1]

@@ -18,6 +18,13 @@ from zerojax.topology import data_mesh
 _DATA_NAMES = ("replica", "data", "dp", "batch", "fsdp")
 
 
+def with_auto_axes(mesh: Any) -> Any:
+    """Placement is ours and XLA's to work out, not part of the arrays' types."""
+    return (
+        mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names)) if mesh.axis_names else mesh
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Devices:
     """A mesh, and what its axes are for.
@@ -46,8 +53,7 @@ class Devices:
                 f"None of the mesh's axes {names} is a data axis. "
                 f"Give the axis that splits the batch one of the names {_DATA_NAMES}."
             )
-        # Placement is ours and XLA's to work out, not part of the types.
-        return cls(mesh.update(axis_types=(AxisType.Auto,) * len(names)), data, data)
+        return cls(with_auto_axes(mesh), data, data)
 
     @property
     def count(self) -> int:

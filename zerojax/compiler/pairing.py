@@ -57,7 +57,7 @@ def pair(
                 keyed = depth == 2 and len(input_paths[group[0]]) > depth
                 if 2 * len(found) > len(group) and (near or (keyed and 2 * alike > len(group))):
                     mean = sum(near) / len(near) if near else math.inf
-                    candidates.append(((-len(near) / len(group), mean), found))
+                    candidates.append(((-len(near) / len(group), -len(near), mean), found))
         taken = set(pairs.values())
         for _, found in sorted(candidates, key=lambda candidate: candidate[0]):
             if pairs.keys().isdisjoint(found) and taken.isdisjoint(found.values()):

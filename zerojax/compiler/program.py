@@ -52,7 +52,8 @@ class Program:
             accumulate.apply(analysis, options, devices.count)
         gradients = [value for group in analysis.gradients for value in group]
         self.dims = partition.apply(graph, self.plan, gradients, scale)
-        self.kernels = fuse.apply(graph, devices, self.plan.layouts)
+        self._stored: dict[Value, Value] = {}  # padded twins of values, for the kernels to use
+        self.kernels = fuse.apply(graph, devices, self.plan.layouts, self._stored)
         self._choose_interface()
 
     def _choose_interface(self) -> None:
@@ -93,7 +94,14 @@ class Program:
         given = {item.value: trim(x, item.value.shape) for item, x in zip(self.fed, arrays)}
         own = arrays[len(self.fed) :]
         args = [given.get(item.value) for item in self.analysis.inputs]
-        outputs = evaluate(graph, [*args, *own])
+        env = {
+            self._stored[i.value]: x for i, x in zip(self.fed, arrays) if i.value in self._stored
+        }
+        outputs = evaluate(graph, [*args, *own], env)
+        for i, layout in zip(self.computed, self.results):
+            twin = self._stored.get(graph.outputs[i])
+            if twin and twin.shape == layout.stored_shape:
+                outputs[i] = env[twin]
         results = [self._store(i, outputs[i], x) for i, x in zip(self.computed, self.results)]
         return results + outputs[len(outputs) - len(own) :]
 
@@ -178,9 +186,9 @@ def _check(analysis: Analysis, devices: Devices, options: Options) -> None:
         )
     if obstacle and devices.count > 1 and options.microbatches == 1:
         warnings.warn(
-            f"The batch cannot be followed through this step: {obstacle}. Its results are right and "
-            "its state is sharded, but XLA alone places its activations and reduces its gradients, "
-            "which may be slower and take more memory.",
+            f"The batch cannot be followed through this step: {obstacle}. Its results are right "
+            "and its state is sharded, but XLA alone places its activations and reduces its "
+            "gradients, which may be slower and take more memory.",
             ZeroJaxWarning,
             stacklevel=6,
         )

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from zerojax.compiler.graph import BARRIER, CAST, Op, Value
+from zerojax.compiler.graph import BARRIER, Op, Value
 
 
 class Kind(enum.Enum):
@@ -20,9 +20,17 @@ class Kind(enum.Enum):
     MIXING = enum.auto()
 
 
-ELEMENTWISE = frozenset(
-    ["abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e", "bitcast_convert_type", "cbrt", "ceil", "clamp", "clz", "complex", "conj", "copy", "cos", "cosh", "device_put", "digamma", "div", "eq", "eq_to", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "igamma", "igammac", "imag", "integer_pow", "is_finite", "le", "le_to", "lgamma", "log", "log1p", "log2", "logistic", "lt", "lt_to", "max", "min", "mul", "mulhi", "name", "ne", "neg", "nextafter", "not", "one_minus_square", "or", "polygamma", "population_count", "pow", "real", "reduce_precision", "rem", "round", "rsqrt", "select_n", "sharding_constraint", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "threefry2x32", "xor", "zeta", "random_clone", "random_fold_in", "random_seed", "random_unwrap", "random_wrap"]
-) | {CAST}
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type copy cos cosh
+    device_put digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag
+    integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul mulhi name ne
+    neg nextafter not one_minus_square or polygamma population_count pow random_clone random_fold_in
+    random_seed random_unwrap random_wrap real reduce_precision rem round rsqrt select_n
+    sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt
+    square stop_gradient sub tan tanh threefry2x32 xor zeta
+"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 _RELABELLING = frozenset({"broadcast_in_dim", "squeeze", "transpose", "empty", BARRIER})
 # The name of the parameter that says which dimensions an operation works along.
 _ALONG = {

@@ -12,6 +12,7 @@ from jax import tree_util
 from zerojax.compiler import pmean
 from zerojax.compiler.call import ARRAYS, NUMBERS, Call, Slot, Spec, Static, paths_of, spec_of
 from zerojax.compiler.graph import Graph, prune
+from zerojax.compiler.layout import with_auto_axes
 from zerojax.compiler.trace import trace
 from zerojax.errors import StepError, ZeroJaxError
 
@@ -43,12 +44,15 @@ class Stager:
 
     Attributes:
       mesh: What the names in the step's own sharding constraints refer to.
+      under_mesh: Whether to trace under it. Flax behaves differently under any mesh, so this is
+        only turned on for a step that asks for one.
     """
 
     fn: Callable[..., Any]
     call: Call
     axis_name: str | None = None
     mesh: Any = None
+    under_mesh: bool = False
 
     def first(self) -> Staged:
         """Traces with as many Python numbers as possible left free to change between calls."""
@@ -62,6 +66,9 @@ class Stager:
             return self.at(specs, check=True)
         except Exception as error:
             self._explain(error)
+            if self.mesh and not self.under_mesh and "mesh" in str(error):
+                self.under_mesh = True
+                return self.first()
             if not groups:
                 raise
         # Some number sets a shape or picks a branch. What fails with all of them static is the
@@ -85,10 +92,11 @@ class Stager:
 
         def traced(axis_size: int = 0) -> Graph:
             axis_env = [(self.axis_name, axis_size)] if self.axis_name else None
-            # A new function each time: JAX would answer a repeat from its cache, without running it.
+            # A new function each time: JAX would answer a repeat from its cache.
             return trace(lambda *xs: flat(*xs), [s.abstract() for s in specs.values()], axis_env)
 
-        with jax.sharding.use_abstract_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
+        mesh = self.mesh if self.under_mesh else jax.sharding.get_abstract_mesh()
+        with jax.sharding.use_abstract_mesh(with_auto_axes(mesh)):
             staged.graph = (
                 pmean.without(traced, self.axis_name, check) if self.axis_name else traced()
             )

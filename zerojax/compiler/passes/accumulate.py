@@ -45,8 +45,9 @@ def apply(analysis: Analysis, options: Options, devices: int) -> None:
     study = _Study(analysis, parts)
     estimates: list[Value] = []
     if options.microbatch_statistics:
+        statistics = study.statistics()
         estimates = _estimate_statistics(study, options.microbatches)
-        study = _Study(analysis, parts, study.statistics())
+        study = _Study(analysis, parts, statistics)
     study.refuse_mixing()
     members = study.assign()
     estimated = study.flow.downstream(estimates)

@@ -14,7 +14,7 @@ from zerojax.compiler.layout import Devices
 def apply(graph: Graph, devices: Devices) -> None:
     flow, edits = Flow(graph), Edits()
     for op in flow.ops:
-        if op.name == "sharding_constraint" and not devices.model_axes:
+        if op.name == "reshard" or (op.name == "sharding_constraint" and not devices.model_axes):
             # The step's own idea of data parallelism, which ours replaces.
             op.name, op.fn, op.params = "copy", lambda x: x, {}
         if op.name in ("gather", "scatter-add") and op.ins[0].active and op.ins[1].active:
