@@ -13,7 +13,7 @@ def held_writes(monkeypatch):
 
     def held(*args):
         assert release.wait(60)
-        write(*args)
+        return write(*args)
 
     monkeypatch.setattr(storage, "write_arrays", held)
     yield release

@@ -20,7 +20,7 @@ from orbax.checkpoint import v1 as ocp
 
 import zerojax
 from zerojax import CheckpointError
-from zerojax.checkpoint import storage, values
+from zerojax.checkpoint import background, storage, values
 from zerojax.padded import Leaf, Padded
 
 
@@ -152,6 +152,13 @@ def test_leaves_that_are_read_on_demand_are_written_before_save_returns(tmp_path
         values += 1
         restored, _ = checkpoints.restore([OnDemand(values), jnp.zeros(2)])
     assert_identical(restored, [values - 1, jnp.ones(2)])
+
+
+def test_a_large_state_is_written_in_two_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(background, "_HEADROOM", 100)
+    state = [sharded(np.arange(size, dtype=np.float32), 3) for size in (1000, 50, 7)]
+    assert background._written_first(state) == {1}
+    assert_identical(round_trip(tmp_path, state, state), state)
 
 
 def test_offloaded_leaves_stay_on_the_host(tmp_path):

@@ -11,6 +11,7 @@ import processes
 import pytest
 from checkpoint_states import assert_identical, mesh_of, save_numbered, sharded
 from flax import nnx
+from safetensors import safe_open
 from safetensors.flax import load_file
 from safetensors.numpy import save_file
 
@@ -31,6 +32,7 @@ def run(tmp_path_factory):
         "opt": optax.adam(0.1).init(plain),
         "key": jax.random.key(0),
         "step": jnp.int32(5),
+        "tokens": np.int64(2**40),
     }
     with zerojax.Checkpointer(directory) as checkpoints:
         checkpoints.save(5, state)
@@ -57,6 +59,8 @@ def test_export_writes_the_weights_in_the_dtype(run, tmp_path, option, dtype):
 def test_export_takes_a_subtree_everything_or_one_checkpoint(run, tmp_path):
     assert set(exported(run / "5", tmp_path, "--subtree", "params.layers")) == {"0.b"}
     assert {"opt.0.mu.embed", "step", "key"} < set(exported(run, tmp_path, "--all"))
+    with safe_open(tmp_path / "out.safetensors", "numpy") as file:
+        assert file.get_tensor("tokens") == 2**40
 
 
 def test_export_needs_one_device_and_no_model_code(run, tmp_path):
@@ -87,11 +91,14 @@ def test_export_checks_what_it_reads(tmp_path, capsys):
     assert "is damaged" in capsys.readouterr().err and not output.exists()
     with pytest.warns(ZeroJaxWarning, match="run/2 is damaged"):
         exported(tmp_path / "run", tmp_path)
-    assert "checkpoint 1" in capsys.readouterr().out
+    assert "run/1 to" in capsys.readouterr().out
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
-    path, tensors = tmp_path / "out", {"fine": np.array([np.inf, 1]), "big": np.array([1e6])}
+    path, tensors = (
+        tmp_path / "out",
+        {"fine": np.array([np.inf, 1]), "big": np.array([1e6], jnp.bfloat16)},
+    )
     path.write_text("old")
     with pytest.raises(CheckpointError, match="big has values too large for float16"):
         write_safetensors(path, tensors, tensors.get, dtype="fp16")
@@ -133,11 +140,13 @@ def test_layers_of_several_files_are_stacked_and_transposed_into_shards(tmp_path
 
 def test_an_abstract_nnx_model_is_loaded_sharded(tmp_path):
     def make():
-        return nnx.Linear(129, 257, rngs=nnx.Rngs(0))
+        linear = nnx.Linear(129, 257, rngs=nnx.Rngs(0))
+        linear.dropout = nnx.Dropout(0.1, rngs=nnx.Rngs(0))
+        return linear
 
     with zerojax.Checkpointer(tmp_path / "run") as checkpoints:
-        checkpoints.save(1, make())
-    exported(tmp_path / "run", tmp_path)
+        checkpoints.save(1, (model := make(), nnx.Optimizer(model, optax.adam(1), wrt=nnx.Param)))
+    exported(tmp_path / "run", tmp_path, "--subtree", "0")
     model = zerojax.load_safetensors(tmp_path, nnx.eval_shape(make), mesh=mesh_of(4))
     assert jax.tree.leaves(model.kernel)[0].addressable_shards[0].data.size < 129 * 257 / 3
     np.testing.assert_allclose(model(jnp.ones(129)), make()(jnp.ones(129)), atol=1e-5)
@@ -158,3 +167,5 @@ def test_bad_files_and_mismatches_are_named(tmp_path):
     ]:
         with pytest.raises(CheckpointError, match=message):
             zerojax.load_safetensors(source, like)
+    with pytest.warns(ZeroJaxWarning, match="No leaf takes these tensors .*: weight"):
+        zerojax.load_safetensors(path, {})

@@ -94,8 +94,12 @@ def test_checksums_hold_under_another_layout_and_for_plain_orbax(tmp_path):
         ocp.load(tmp_path / "1")
 
 
-def test_a_chunk_that_was_never_written_is_not_read_as_zeros(tmp_path, monkeypatch):
+def test_missing_chunks_are_neither_committed_nor_read_as_zeros(tmp_path, monkeypatch):
     monkeypatch.setattr(storage.Snapshot, "drain", lambda self: iter(()))
+    with pytest.raises(CheckpointError, match="found 3 of its 6 parts"):
+        save_numbered(tmp_path, 1)
+    merge = storage.merge_arrays
+    monkeypatch.setattr(storage, "merge_arrays", lambda folder, _: merge(folder, 3))
     save_numbered(tmp_path, 1)
     with pytest.raises(DamagedCheckpointError):
         latest(tmp_path)

@@ -53,6 +53,11 @@ def _first_process_wins():
         patch.setattr(arrays, "_BROADCAST_BYTES", 1000)
         assert_identical(arrays.from_first_process(leaves(RANK)), leaves(0))
 
+    def born(seed):
+        return jax.random.bits(jax.random.key(seed), (256, 128)), jnp.float32(seed + 1)
+
+    assert_identical(zerojax.init(born, RANK), born(0))
+
 
 def _differences_from_the_start_are_harmless(state):
     step, key = wrap(stage=3, donate=False), jax.random.key(0)

@@ -106,17 +106,16 @@ class Save:
         with lock:
             try:
                 with on_all_processes(channel, self._doing):
-                    if not staging.exists():
-                        raise OSError("every host must see the same folder.")
                     if self._is_first:
                         (staging / UNFINISHED_MANIFEST).write_bytes(self._manifest.to_bytes())
+                    keys = 0
                     if self._early:
-                        storage.write_arrays(staging, self._one_at_a_time())
+                        keys += storage.write_arrays(staging, self._one_at_a_time())
                         self._streamed.set()
-                    storage.write_arrays(staging, self._snapshots)
+                    keys += storage.write_arrays(staging, self._snapshots)
                 with on_all_processes(channel, self._doing):
                     if self._is_first:
-                        storage.merge_arrays(staging)
+                        storage.merge_arrays(staging, keys)
                         self._folder.commit(saved, self._keep)
             except (CheckpointError, jax.errors.JaxRuntimeError) as error:
                 if self._is_first:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from zerojax.checkpoint import values
 from zerojax.checkpoint.errors import listing
@@ -13,7 +14,6 @@ from zerojax.checkpoint.fingerprint import fingerprint
 from zerojax.checkpoint.manifest import Entry
 from zerojax.checkpoint.shards import is_array, is_in_memory
 from zerojax.checkpoint.tree import Named, Path, Tree
-from zerojax.compiler._compat import Tracer
 from zerojax.distributed.guard import is_key
 from zerojax.errors import CheckpointError, suggestion
 from zerojax.state import stored
@@ -54,6 +54,10 @@ def has_data(entry: Entry) -> bool:
     return entry.base is None and 0 not in entry.shape
 
 
+def is_counter(shape: Sequence[int], dtype: np.dtype) -> bool:
+    return not shape and dtype.kind in "iu"
+
+
 def mark_weights(tree: Tree, leaves: Sequence[Named], entries: Sequence[Entry]) -> None:
     """Tells the model's leaves from the optimizer's, by their types and by their roles.
 
@@ -62,17 +66,17 @@ def mark_weights(tree: Tree, leaves: Sequence[Named], entries: Sequence[Entry]) 
     parameters = {(e.path[-1:], e.shape) for e in entries if e.role == "parameter"}
     shapes = {shape for _, shape in parameters}
     for leaf, entry in zip(leaves, entries):
-        is_counter = entry.random or (entry.shape == () and entry.data_dtype.kind in "iu")
+        counts = entry.random or is_counter(entry.shape, entry.data_dtype)
         if entry.role in ("parameter", "frozen") and not leaf.in_optimizer:
-            entry.weight = not is_counter
+            entry.weight = not counts
         elif tree.has_optimizer:
-            entry.weight = not (leaf.in_optimizer or is_counter)
+            entry.weight = not (leaf.in_optimizer or counts)
         elif entry.role is not None:
             # A hand-written optimizer: its leaves are scalars, or mirror a parameter.
             mirrors = (entry.path[-1:], entry.shape) in parameters or (
                 entry.shape in shapes and len(entry.shape) > 1
             )
-            entry.weight = not (is_counter or mirrors or entry.shape == ())
+            entry.weight = not (counts or mirrors or entry.shape == ())
 
 
 def leave_out_frozen(

@@ -4,10 +4,11 @@ import os
 
 import jax
 import numpy as np
+from etils import epath
 
 from zerojax.checkpoint import contents, manifest, storage
 from zerojax.checkpoint.errors import listing
-from zerojax.checkpoint.folder import Folder, Saved
+from zerojax.checkpoint.folder import Folder
 from zerojax.checkpoint.manifest import Entry
 from zerojax.checkpoint.safetensors import write_safetensors
 from zerojax.checkpoint.shards import Destination
@@ -22,12 +23,12 @@ def export(
     dtype: str | None = None,
     subtree: str | None = None,
     everything: bool = False,
-) -> tuple[int, list[str]]:
-    """Exports one checkpoint, or the newest sound one of a folder. Returns its number and names."""
+) -> tuple[str, int]:
+    """Exports a checkpoint, or a folder's newest sound one. Returns which, and how many tensors."""
     folder = Folder(directory)
 
-    def write(saved: Saved) -> tuple[int, list[str]]:
-        reader = storage.Reader(folder.path / saved.name)
+    def write(path: epath.Path) -> tuple[str, int]:
+        reader = storage.Reader(path)
         entries = _chosen(reader, subtree, everything)
 
         def read(name: str) -> np.ndarray:
@@ -39,13 +40,12 @@ def export(
         shapes = {
             name: jax.ShapeDtypeStruct(e.data_shape, e.data_dtype) for name, e in entries.items()
         }
-        write_safetensors(output, shapes, read, dtype=dtype, metadata={"number": str(saved.number)})
-        return saved.number, list(entries)
+        write_safetensors(output, shapes, read, dtype=dtype)
+        return str(path), len(entries)
 
-    if (folder.path / manifest.FILE).exists() and (one := Saved.parse(folder.path.name)):
-        folder = Folder(folder.path.parent)
-        return folder.first_sound([one], one.number if number is None else number, write)
-    return folder.first_sound(folder.saved(), number, write)
+    if number is None and (folder.path / manifest.FILE).exists():
+        return write(folder.path)
+    return folder.first_sound(folder.saved(), number, lambda saved: write(folder.path / saved.name))
 
 
 def _chosen(reader: storage.Reader, subtree: str | None, everything: bool) -> dict[str, Entry]:

@@ -11,6 +11,7 @@ import os
 import pathlib
 import struct
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,13 +20,13 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from zerojax.checkpoint.contents import data_leaves
+from zerojax.checkpoint.contents import data_leaves, is_counter
 from zerojax.checkpoint.errors import listing
 from zerojax.checkpoint.folder import sync
 from zerojax.checkpoint.shards import Destination, is_array
 from zerojax.checkpoint.tree import Named, Tree
 from zerojax.distributed.guard import is_key
-from zerojax.errors import CheckpointError, suggestion
+from zerojax.errors import CheckpointError, ZeroJaxWarning, suggestion
 from zerojax.options import DTYPES
 
 _DTYPES = {
@@ -170,6 +171,9 @@ class _Tensors(Mapping[str, np.ndarray]):
         offset = start + place["data_offsets"][0]
         return np.asarray(np.memmap(file, dtype, "r", offset, shape or (1,))).reshape(shape)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
 
@@ -209,7 +213,7 @@ def load_safetensors(
     Args:
       path: A file, an index of several (`model.safetensors.index.json`), or a folder of them.
       like: A pytree or NNX model, live or abstract. An NNX model is updated in place. Floats are
-        cast to its dtypes. Random keys are kept.
+        cast to its dtypes. Random keys are kept, and so are integer counters that the file lacks.
       convert: Given a leaf's dotted name and the file's tensors, returns the leaf's value, a list
         of values to stack on a new first axis, or None to keep the leaf. The tensors are mapped,
         not read, so slicing and transposing them costs nothing. By default `tensors[name]`.
@@ -219,6 +223,12 @@ def load_safetensors(
     loaded: dict[Named, Any] = {}
     for leaf in data_leaves(tree):
         if not is_array(leaf.value) or is_key(leaf.value):
+            continue
+        if (
+            not convert
+            and leaf.name not in tensors
+            and is_counter(leaf.value.shape, leaf.value.dtype)
+        ):
             continue
         try:
             source = convert(leaf.name, tensors) if convert else tensors[leaf.name]
@@ -230,6 +240,9 @@ def load_safetensors(
             ) from error
         if source is not None:
             loaded[leaf] = _load(leaf, source, mesh)
+    if not convert and (unused := sorted(set(tensors) - {leaf.name for leaf in loaded})):
+        message = f"No leaf takes these tensors of {path}: {listing(unused)}."
+        warnings.warn(message, ZeroJaxWarning, stacklevel=2)
     return tree.rebuild([loaded.get(leaf, leaf.value) for leaf in tree.leaves])
 
 

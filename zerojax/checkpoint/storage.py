@@ -138,14 +138,15 @@ def _chunk_shape(shape: Shape, grid: Shape, itemsize: int) -> list[int]:
     return chunk
 
 
-def write_arrays(folder: epath.Path, snapshots: Iterable[tuple[Entry, Snapshot]]) -> None:
-    """Writes this process's boxes, and returns when they are on the disk."""
+def write_arrays(folder: epath.Path, snapshots: Iterable[tuple[Entry, Snapshot]]) -> int:
+    """Writes this process's boxes to the disk. Returns how many keys all processes will write."""
     process = jax.process_index()
     store = _process_store(folder, process)
-    transaction, pending, committing = ts.Transaction(), 0, None
+    transaction, pending, committing, keys = ts.Transaction(), 0, None, 0
     for entry, snapshot in snapshots:
         shape, dtype = entry.data_shape, entry.data_dtype
         chunk = _chunk_shape(shape, snapshot.grid, dtype.itemsize)
+        keys += 1 + math.prod(-(-size // part) for size, part in zip(shape, chunk))
         metadata = {
             "shape": shape,
             "data_type": dtype.name,
@@ -171,16 +172,20 @@ def write_arrays(folder: epath.Path, snapshots: Iterable[tuple[Entry, Snapshot]]
     if committing is not None:
         committing.result()
     transaction.commit_sync()
+    return keys
 
 
-def merge_arrays(folder: epath.Path) -> None:
+def merge_arrays(folder: epath.Path, keys: int) -> None:
     """Makes one index of what every process has written. No data is copied."""
+    whole = _store(folder / _STATE, config=_OCDBT, assume_config=True)
+    stores = [_process_store(folder, process) for process in range(jax.process_count())]
     with ts.Transaction(atomic=True) as transaction:
-        whole = _store(folder / _STATE, config=_OCDBT, assume_config=True)
-        whole = whole.with_transaction(transaction)
-        stores = [_process_store(folder, process) for process in range(jax.process_count())]
-        for copy in [store.experimental_copy_range_to(whole) for store in stores]:
+        target = whole.with_transaction(transaction)
+        for copy in [store.experimental_copy_range_to(target) for store in stores]:
             copy.result()
+    # A store that this host cannot see reads as an empty one.
+    if (found := len(whole.list().result())) != keys:
+        raise OSError(f"found {found} of its {keys} parts. Every host must see the same folder.")
 
 
 class Reader:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from zerojax.checkpoint.export import export
 
-    number, names = export(
+    source, count = export(
         args.checkpoints,
         args.output,
         number=args.number,
@@ -30,4 +30,4 @@ def run(args: argparse.Namespace) -> None:
         subtree=args.subtree,
         everything=args.all,
     )
-    print(f"Wrote {len(names)} tensors of checkpoint {number} to {args.output}")
+    print(f"Wrote {count} tensors of {source} to {args.output}")
