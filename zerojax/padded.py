@@ -98,7 +98,7 @@ class Padded(Leaf):
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _trim(data: jax.Array, shape: tuple[int, ...], whole: Any) -> jax.Array:
     data = lax.with_sharding_constraint(jax.device_put(data, jax.memory.Space.Device), whole)
-    return lax.slice(data, (0,) * len(shape), shape)
+    return lax.with_sharding_constraint(lax.slice(data, (0,) * len(shape), shape), whole)
 
 
 _ARRAY_ATTRIBUTES = frozenset(
