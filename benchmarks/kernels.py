@@ -90,7 +90,7 @@ def lower(optimizer, library, shapes):
 
     if library == "zerojax":
         graph, devices = trace(step, state + grads), Devices.of(placement().mesh)
-        fuse.apply(graph, devices, {x: Layout.of(x.shape, None, devices) for x in graph.inputs})
+        fuse.apply(graph, devices, {x: Layout.of(x.shape, None, devices) for x in graph.inputs}, {})
     run = (lambda *flat: evaluate(graph, flat)) if library == "zerojax" else step
     return jax.jit(
         lambda state, grads: run(*state, *grads),

@@ -76,19 +76,31 @@ def large_origins(instruction):
 @pytest.mark.h100
 @needs_mosaic_gpu
 @pytest.mark.parametrize(
-    ("fused", "stage", "precision"), [(fused_adamw, 2, None), (fused_lamb, 3, "bf16")]
+    ("fused", "stage", "precision", "devices"),
+    [
+        (fused_adamw, 2, None, 8),
+        (fused_lamb, 3, "bf16", 8),
+        pytest.param(fused_adamw, 3, "bf16", 7, marks=pytest.mark.slow),
+    ],
 )
 def test_kernels_work_in_place_on_shards_and_do_not_spill(
-    fused, stage, precision, tmp_path, monkeypatch
+    fused, stage, precision, devices, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     shapes = [(1024, 768), (1000, 132), (768,), (3,)]
     options = {"stage": stage, "precision": precision, "clip_norm": 1.0, "skip_nonfinite": True}
-    program = instructions(lower(fused(0.1, weight_decay=0.1), shapes, h100_mesh(8), **options))
+    program = instructions(
+        lower(fused(0.1, weight_decay=0.1), shapes, h100_mesh(devices), **options)
+    )
 
     kernels = [x for x in program if x.kind == "kernel"]
     read = set().union(*map(large_origins, kernels))
-    assert read == {"parameter", "reduce-scatter", "kernel"}
+    # Seven devices need padding, and a padded gradient passes through one fusion that masks it.
+    assert read == {"parameter", "kernel", "fusion" if devices == 7 else "reduce-scatter"}
+    assert (
+        sum(x.origin().kind == "parameter" for k in kernels for x in k.operands if x.size > LARGE)
+        >= 6
+    )
     # Below stage 3 the new weights are gathered; the moments come straight from the kernels.
     returned = [x.origin().kind for x in program[-1].operands if x.size > LARGE]
     assert returned == ["kernel" if stage == 3 else "all-gather"] * 2 + ["kernel"] * 4

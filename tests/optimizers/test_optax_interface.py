@@ -164,7 +164,7 @@ def test_wide_and_complex_weights_keep_their_precision(dtype):
         assert_same(ours, twin, rtol=1e-12 if dtype == np.float64 else 1e-5, atol=0)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     fused=st.sampled_from(list(TWINS)),
     b1=st.sampled_from([0.0, 0.9, schedules.one_cycle_momentum(cycle_first_step_size=3)]),

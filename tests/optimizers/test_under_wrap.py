@@ -79,6 +79,14 @@ def assert_close(actual, expected, rtol=2e-5, atol=2e-6):
     )
 
 
+def added(first, second):
+    def update(grads, states, params):
+        (a, one), (b, two) = (tx.update(grads, s, params) for tx, s in zip((first, second), states))
+        return jax.tree.map(jnp.add, a, b), (one, two)
+
+    return optax.GradientTransformation(lambda p: (first.init(p), second.init(p)), update)
+
+
 @functools.cache
 def oracles(fused, rows):
     """Twenty clipped steps by optax, and by the float64 formulas."""
@@ -96,8 +104,7 @@ def oracles(fused, rows):
 def twenty_step_cases():
     """The GPU's simulator takes seconds a device, so by default each backend runs a few cases."""
     quick = {
-        ("xla", 8, fused_adamw),
-        ("tpu", 1, fused_lamb),
+        ("xla", 1, fused_lamb),
         ("tpu", 3, fused_adamw),
         ("tpu", 8, fused_lamb),
         ("mosaic_gpu", 3, fused_adamw),
@@ -156,11 +163,12 @@ def test_compositions_still_reach_the_kernels(use_backend, stage, build):
     [
         lambda opt: optax.chain(opt(0.1), optax.clip(0.05)),
         lambda opt: optax.apply_if_finite(opt(0.1), 2),
+        lambda opt: added(opt(0.1), opt(0.01, b1=0.5)),
     ],
-    ids=["changed-update", "in-a-branch"],
+    ids=["changed-update", "in-a-branch", "two-added"],
 )
 def test_update_that_is_not_simply_added_stays_plain_and_is_reported(build):
-    ours, twin = build(fused_adamw), build(optax.adamw)
+    ours, twin = build(fused_adam), build(optax.adam)
     step = wrap(make_step(ours), 3, stage=2)
     assert_close(train(step, ours, 3, 3), train(jax.jit(make_step(twin)), twin, 3, 3), 1e-4, 1e-5)
     assert backends(step, ours, 3) == "unfused"

@@ -30,7 +30,7 @@ def apply(
     graph: Graph,
     devices: Devices,
     layouts: Mapping[Value, Layout],
-    stored: dict[Value, Value] | None = None,
+    stored: dict[Value, Value],
 ) -> dict[str, int]:
     """Edits `graph`, and returns how many leaves each backend updates.
 
@@ -53,7 +53,7 @@ def apply(
             leaves[op.params["rule"], found.hyper, found.scale, found.guard].append(found)
     groups = [_Group(updates, devices, backend, layouts) for updates in leaves.values()]
 
-    twins = {} if stored is None else {v: twin for g in groups for v, twin in g.twins().items()}
+    twins = {v: twin for g in groups for v, twin in g.twins().items()}
     replaced = _replace_squares(groups, dict(matcher.squares()))
     for group in groups:
         replaced |= {op: [] for update in group.updates for op in update.ops}
@@ -65,8 +65,7 @@ def apply(
         return {"unfused": total}
     prune(edited)
     graph.ops = edited.ops
-    if stored is not None:
-        stored.update(twins)
+    stored.update(twins)
     counts = collections.Counter(name for group in groups for name in group.backends())
     return dict(counts + collections.Counter(unfused=total - counts.total()))
 

@@ -93,6 +93,8 @@ class Matcher:
         param, ops = self._before_widening(operand), [op, add]
         if param.shape != grad.shape or (weight and param is not self._before_widening(weight[0])):
             return None
+        if param in self._writer and self._writer[param].name == op.name:
+            return None  # the sum of two optimizers' updates
         if add.outs[0].dtype != param.dtype:
             narrow = self._only_reader(add.outs[0])
             if narrow is None or narrow.name != CAST or narrow.outs[0].dtype != param.dtype:
