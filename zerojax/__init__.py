@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from zerojax.errors import CheckpointError, ConfigError, StepError, ZeroJaxError, ZeroJaxWarning
-from zerojax.options import DynamicLossScale
+from zerojax.options import Disk, DynamicLossScale
 
 if TYPE_CHECKING:
     from zerojax import schedules
@@ -42,6 +42,7 @@ __all__ = [
     "Checkpointer",
     "Config",
     "ConfigError",
+    "Disk",
     "DynamicLossScale",
     "Monitor",
     "StepError",

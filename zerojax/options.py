@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -59,6 +60,34 @@ class DynamicLossScale:
 
 
 @dataclasses.dataclass(frozen=True)
+class Disk:
+    """A folder to offload to. `zerojax tune-disk` finds the best settings for it.
+
+    Attributes:
+      path: An existing folder. Each process makes its own files there, and they go when it ends.
+      block_size: The bytes of one read or write: a multiple of 4096.
+      queue_depth: How many pieces of state may be on their way at once, in each direction.
+      threads: How many reads and writes run at once.
+    """
+
+    path: str | os.PathLike[str]
+    block_size: int = 4 << 20
+    queue_depth: int = 8
+    threads: int = 8
+
+    def __post_init__(self) -> None:
+        ok = isinstance(self.path, str | os.PathLike) and bool(os.fspath(self.path))
+        _require(ok, "path", self.path, "the name of a folder")
+        object.__setattr__(self, "path", os.fspath(self.path))
+        size = self.block_size
+        ok = type(size) is int and 0 < size <= 1 << 30 and size % 4096 == 0
+        _require(ok, "block_size", size, "a multiple of 4096 up to 2**30")
+        for name in ("queue_depth", "threads"):
+            value = getattr(self, name)
+            _require(type(value) is int and 1 <= value <= 1024, name, value, "1 to 1024")
+
+
+@dataclasses.dataclass(frozen=True)
 class Options:
     """Everything about a wrapped step but its mesh. `docs/api.md` explains each field."""
 
@@ -74,6 +103,9 @@ class Options:
     clip_norm: float | None = None
     remat: Literal["layers", "dots"] | None = None
     saved_activations: Literal["device", "host", "partitioned"] = "device"
+    offload_optimizer: Literal["host"] | Disk | None = None
+    offload_params: Literal["host"] | Disk | None = None
+    offload_fraction: float = 1.0
     min_shard_size: int = 2**14
     donate: bool = True
     batch_argnums: int | str | Sequence[int | str] | None = None
@@ -117,6 +149,26 @@ class Options:
             raise ConfigError(
                 f"saved_activations={self.saved_activations!r} places what `remat` saves. "
                 "Set remat='layers' too."
+            )
+        self._check_offload()
+
+    def _check_offload(self) -> None:
+        for name, least in (("offload_optimizer", 1), ("offload_params", 3)):
+            value = getattr(self, name)
+            ok = value is None or isinstance(value, Disk) or (type(value), value) == (str, "host")
+            _require(ok, name, value, "None, 'host' or zerojax.Disk(path)")
+            if value is not None and self.stage < least:
+                raise ConfigError(
+                    f"{name} needs what stage {least} shards, and this is stage={self.stage}. "
+                    f"Set stage={least}, or drop it."
+                )
+        share = self.offload_fraction
+        ok = type(share) in (int, float) and 0 <= share <= 1
+        _require(ok, "offload_fraction", share, "a number from 0 to 1")
+        if share != 1 and self.offload_optimizer is None:
+            raise ConfigError(
+                "offload_fraction is the share of the optimizer's state that is offloaded. "
+                "Set offload_optimizer='host' too, or drop it."
             )
 
     @property
