@@ -6,7 +6,7 @@ import os
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 import zerojax
 from peers import jax_models, workload
@@ -47,8 +47,9 @@ class _Engine:
         # could be left with no region large enough for the step's temporaries.
         shape = (max(self.about["compiled_bytes"] // 2**22, 1), 2**20)
         for device in self.mesh.local_devices if self.case.platform == "gpu" else ():
+            fill = jax.jit(lambda: jnp.zeros(shape), out_shardings=SingleDeviceSharding(device))
             with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
-                jnp.zeros(shape, jnp.float32, device=device).block_until_ready().delete()
+                fill().block_until_ready().delete()
 
     def step(self, index):
         self.state, loss = self.train_step(self.state, self.batches[index % len(self.batches)])
@@ -56,7 +57,7 @@ class _Engine:
         return loss
 
     def wait(self):
-        jax.block_until_ready((self._loss, jax.tree.leaves(self.state)[-1]))
+        jax.block_until_ready((self._loss, self.state))
 
     def peak_device_bytes(self):
         return max(device.memory_stats()["peak_bytes_in_use"] for device in self.mesh.local_devices)

@@ -12,7 +12,7 @@ waits for the write; `peak_device_bytes()`; and `about`, a dictionary for the re
 import importlib
 import json
 import os
-import re
+import resource
 import sys
 import time
 from pathlib import Path
@@ -25,10 +25,6 @@ _CLASSES = {
     "deepspeed": ("torch_engines", "DeepSpeed"),
     "fsdp2": ("torch_engines", "FSDP2"),
 }
-
-
-def _peak_resident_bytes():
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def _time_steps(engine, case, losses):
@@ -72,12 +68,13 @@ def main(folder):
     engine.start()
     losses = [engine.step(index) for index in range(case.warmup)]
     engine.wait()
-    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of compiling and loading.
+    if case.platform == "cpu":
+        Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of compiling and loading.
     reach("warm")
     result = {
         "seconds": _time_steps(engine, case, losses),
         "losses": [float(loss) for loss in losses],
-        "peak_host_bytes": _peak_resident_bytes(),
+        "peak_host_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
         "peak_device_bytes": engine.peak_device_bytes() if case.platform == "gpu" else None,
         **engine.about,
     }
