@@ -34,6 +34,8 @@ class _Engine:
         self.mesh = data_mesh(jax.devices()[: self.case.devices])
         self.batches = workload.batches(self.case, rank, task.ranks)
         device = self.mesh.local_devices[0]
+        if device.platform != self.case.platform:
+            raise RuntimeError(f"JAX found no {self.case.platform.upper()}.")
         self.about = {
             "versions": {"jax": jax.__version__},
             "device": device.device_kind,
