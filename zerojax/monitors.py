@@ -78,11 +78,13 @@ class _Csv:
 
 class _TensorBoard:
     def __init__(self, folder: Path) -> None:
-        self._writer = optional("tensorboardX", "train").SummaryWriter(str(folder), flush_secs=10)
+        self._writer = optional("tensorboardX", "train").FileWriter(str(folder), flush_secs=10)
+        self._summary = optional("tensorboardX.proto.summary_pb2", "train").Summary
 
     def write(self, number: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(name, value, number)
+        # One event a step: `add_scalar` makes one for each value, and each costs the loop the GIL.
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._writer.add_summary(self._summary(value=scalars), number)
 
     def close(self) -> None:
         self._writer.close()

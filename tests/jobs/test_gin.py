@@ -92,6 +92,12 @@ def test_gin_layers_over_json(write):
     assert (config.stage, config.optimizer.lr) == (3, 0.5)
 
 
+def test_json_over_gin_keeps_deepspeeds_defaults(write):
+    path = write('{"optimizer": {"type": "AdamW"}, "bf16": {"enabled": false}}', "ds.json")
+    config = load_config("gpt2_small", path)
+    assert (config.optimizer.params, config.precision, config.model.layers) == ({}, None, 12)
+
+
 def test_an_overridden_optimizer_takes_its_settings_with_it(write):
     config = load_config(write(JOB), gin_params=["Config.optimizer=@SGD()", "SGD.lr=0.1"])
     assert config.optimizer.params == {"lr": 0.1}

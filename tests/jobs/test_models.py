@@ -122,11 +122,12 @@ def test_splash_attention_interpreted_on_two_devices_agrees_with_xla():
     assert actual[1].addressable_shards[0].data.shape[0] == 1
 
 
-def test_splash_attention_lowers_for_tpu():
+def test_a_wrapped_step_with_splash_attention_lowers_for_tpu():
     device = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
-    mesh = jax.sharding.AbstractMesh(
-        (2,), ("data",), (jax.sharding.AxisType.Auto,), abstract_device=device
-    )
-    with jax.sharding.use_abstract_mesh(mesh):
-        lowered = attention_and_gradients("splash").trace(*QKV).lower(lowering_platforms=("tpu",))
-    assert lowered.as_text().count("tpu_custom_call") == 3
+    auto = (jax.sharding.AxisType.Auto,)
+    mesh = jax.sharding.AbstractMesh((2,), ("data",), auto, abstract_device=device)
+    model = GPT(GPTConfig(64, 128, 2, 128, 2, attention="splash", scan=True))
+    state = jax.eval_shape(lambda: make_state(model, optax.sgd(0.1), jax.random.key(0)))
+    step = zerojax.wrap(train_step, stage=3, precision="bf16", mesh=mesh)
+    text = step.lower(state, make_batch(np.zeros((4, 129), np.int32))).as_text()
+    assert text.count("tpu_custom_call") == 3 and "manual_computation" in text

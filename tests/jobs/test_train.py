@@ -93,6 +93,7 @@ def test_a_run_that_is_stopped_and_resumed_on_other_devices_equals_a_straight_on
     tuned = [*job("tuned", model=False), f"--model={tmp_path / 'straight/model'}", "--steps=1"]
     assert main([*tuned, "--learning-rate=0"]) == 0
     chex.assert_trees_all_equal(weights(tmp_path / "tuned"), weights(tmp_path / "straight"))
+    assert main(tuned) == 0  # a finished run only exports again
     assert main([*tuned, f"--data={tmp_path / 'eval.jsonl'}"]) == 1
     assert "holds a run with another data" in capsys.readouterr().err
 
@@ -113,6 +114,12 @@ def test_bad_input_is_one_line(job, flags, message, capsys):
     assert main([*job("run"), *flags]) == 1
     error = capsys.readouterr().err
     assert message in error and error.count("\n") == 1
+
+
+def test_a_new_run_does_not_replace_a_model(job, tmp_path, capsys):
+    (tmp_path / "run/model").mkdir(parents=True)
+    assert main(job("run")) == 1
+    assert "would replace it" in capsys.readouterr().err
 
 
 REFUSED = {

@@ -109,7 +109,7 @@ def _precision(keys: Keys, keywords: Mapping[str, Any], stage: int) -> None:
     if flags.get(wanted) is False and not flags["amp.enabled"]:
         keys.fail(wanted, 'it is false, but the keywords turn it on. Write "auto" in the file')
     precision = _filled(keys, path, stated, "precision", keywords)
-    if precision is not None:
+    if precision is not None or False in flags.values():
         keys.bind(path, "wrap.precision", precision)
     for other in {*on, *open_} - {path}:
         keys.note(other, APPLIED, f"wrap.precision = {precision!r}")

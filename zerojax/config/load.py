@@ -9,7 +9,7 @@ from typing import Any
 
 from zerojax.config import auto, deepspeed, gin_files
 from zerojax.config.account import REFUSED, UNSUPPORTED, Entry
-from zerojax.config.bindings import MAX_DEPTH, Binding, read_text
+from zerojax.config.bindings import MAX_DEPTH, Binding, Reference, read_text
 from zerojax.config.build import build
 from zerojax.config.schema import Config
 from zerojax.errors import ConfigError, ZeroJaxWarning, suggestion
@@ -50,7 +50,9 @@ class Reading:
             self.add(gin_files.parse(text, str(path)), path.parent, (*trail, path.resolve()))
         else:
             bindings, account = deepspeed.translate(text, str(path), self.keywords)
-            self.bindings += bindings
+            # A JSON file's optimizer, say, has DeepSpeed's defaults and not an earlier file's.
+            anew = {b.value.target for b in bindings if isinstance(b.value, Reference)}
+            self.bindings = [b for b in self.bindings if b.target not in anew] + bindings
             self.account += account
 
     def add(

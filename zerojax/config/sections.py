@@ -88,6 +88,8 @@ class Train:
         at_least(1, self, "sequence_length", "steps", "save_every", "keep")
         at_least(1, self, "eval_every", "eval_batches")
         at_least(0, self, "seed")
+        if self.seed >= 2**31:
+            raise ConfigError(f"seed={self.seed} is not valid. Use an integer below 2**31.")
         for name in ("data", "eval_data"):
             if isinstance(path := getattr(self, name), str):
                 object.__setattr__(self, name, (path,))

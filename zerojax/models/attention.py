@@ -9,15 +9,14 @@ import jax.numpy as jnp
 KERNELS = ("auto", "xla", "cudnn", "splash")
 
 
-def _fastest(tokens: int, head_width: int) -> str:
+def _cudnn_runs(head_width: int) -> bool:
     device = jax.local_devices()[0]
-    if device.platform == "tpu":
-        return "splash" if tokens % 128 == 0 else "xla"
     cuda = "cuda" in device.client.platform_version and float(device.compute_capability) >= 8.0
-    return "cudnn" if cuda and head_width <= 128 and head_width % 8 == 0 else "xla"
+    return cuda and head_width <= 128 and head_width % 8 == 0
 
 
 def _splash(q: jax.Array, k: jax.Array, v: jax.Array, model_axis: str | None) -> jax.Array:
+    """Never chosen by "auto": it cannot be split into micro-batches."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     mesh = jax.sharding.get_abstract_mesh()
@@ -35,9 +34,12 @@ def _splash(q: jax.Array, k: jax.Array, v: jax.Array, model_axis: str | None) ->
         attended = jax.vmap(kernel)(q * q.shape[-1] ** -0.5, k, v)
         return jnp.swapaxes(attended, 1, 2)  # pyright: ignore[reportArgumentType]
 
-    if mesh.empty or mesh.size == 1:
+    if mesh.size == 1 or (mesh.empty and jax.device_count() == 1):
         return local(q, k, v)
-    # XLA cannot partition a Pallas kernel.
+    if mesh.empty:  # `wrap` then traces again, under its own
+        raise ValueError(
+            "XLA cannot partition splash attention. Run it under a mesh: jax.set_mesh."
+        )
     spec = jax.P(tuple(name for name in mesh.axis_names if name != model_axis), None, model_axis)
     return jax.shard_map(local, in_specs=spec, out_specs=spec, check_vma=False)(q, k, v)
 
@@ -54,7 +56,7 @@ def causal_attention(
     dtype = q.dtype
     if kernel == "auto":
         half = half_precision or dtype != jnp.float32
-        kernel = _fastest(q.shape[1], q.shape[-1]) if half else "xla"
+        kernel = "cudnn" if half and _cudnn_runs(q.shape[-1]) else "xla"
     if kernel == "xla":
         return jax.nn.dot_product_attention(q, k, v, is_causal=True)
     if dtype == jnp.float32:

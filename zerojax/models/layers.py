@@ -24,7 +24,7 @@ class DecoderConfig:
       scan: Stack the layers' parameters and loop with `lax.scan`: compile time no longer grows.
       remat: Put `jax.checkpoint` around each layer.
       dtype: Of the activations. Parameters are always float32.
-      attention: "xla", "cudnn" (GPU) or "splash" (TPU). "auto" picks a kernel in half precision.
+      attention: "xla", "cudnn" (GPU) or "splash" (TPU). "auto" is cuDNN in half precision.
       half_precision: Says that a float32 model runs under `wrap(precision=...)`.
       model_axis: A mesh axis to split heads and hidden units over, as Megatron-LM does.
     """

@@ -45,9 +45,9 @@ class Benchmark:
             raise ConfigError("Config.model is None. Set it to @GPTConfig(), or leave it out.")
         if isinstance(shape, str):
             shape = hf_config.read(hub.folder_of(shape, weights=False))
-        self.model = setup.model_for(shape, config)
         self.length = setup.sequence_length(shape, config)
         self.rows = setup.batch_rows(config, jax.device_count(), settings.rows_per_device)
+        self.model = setup.model_for(shape, config, self.rows)
         self.ids = np.frombuffer(_text(data, config.train.text_key), np.uint8)
         if len(self.ids) <= self.length:
             raise ConfigError(
@@ -55,15 +55,18 @@ class Benchmark:
             )
         if self.ids.max() >= shape.vocab_size:
             raise ConfigError(f"vocab_size={shape.vocab_size} cannot hold bytes. Use 256 or more.")
-        self._flops: profiler.Module | None = None
 
-    def _make_state(self) -> models.TrainState:
+    def _make_state(self, model: models.GPT | models.Llama) -> models.TrainState:
         key = jax.random.key(self.settings.seed)
-        return models.make_state(self.model, self.config.make_optimizer(), key)
+        return models.make_state(model, self.config.make_optimizer(), key)
 
     @functools.cached_property
-    def parameters(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(self._make_state).params))
+    def counts(self) -> profiler.Module:
+        """Parameters and FLOPs, from the scanned form of the model, which traces in a second."""
+        changes = {"scan": True, "attention": "xla"}
+        model = self.model.clone(config=dataclasses.replace(self.model.config, **changes))
+        state = jax.eval_shape(lambda: self._make_state(model))
+        return profiler.count(zerojax.wrap(models.train_step), state, next(self._batches())).whole
 
     def describe(self) -> str:
         shape, device = self.model.config, jax.devices()[0]
@@ -74,7 +77,7 @@ class Benchmark:
             if name != "stage" and value != getattr(defaults, name)
         ]
         return (
-            f"{type(self.model).__name__} with {self.parameters / 1e6:,.1f}M parameters "
+            f"{type(self.model).__name__} with {self.counts.parameters / 1e6:,.1f}M parameters "
             f"({shape.layers} layers of width {shape.width}) on {jax.device_count()} x "
             f"{device.device_kind}{', simulated' * (device.platform == 'cpu')}\n"
             f"{self.settings.warmup} + {self.settings.steps} steps of {self.rows} x {self.length} "
@@ -104,7 +107,7 @@ class Benchmark:
         total = settings.warmup + settings.steps
         hidden = jax.process_index() != 0 or None  # None: shown only on a terminal
         with tqdm.tqdm(desc=f"stage {stage}", total=total, disable=hidden, leave=False) as bar:
-            state = jax.block_until_ready(zerojax.init(self._make_state))
+            state = jax.block_until_ready(zerojax.init(lambda: self._make_state(self.model)))
             step = zerojax.wrap(models.train_step, config=config)
             batches, losses = self._batches(), []
 
@@ -123,11 +126,9 @@ class Benchmark:
             first = timed(1)
             timed(settings.warmup - 1)
             seconds = timed(settings.steps) / settings.steps
-            batch = next(batches)
-            report = step.report(state, batch).to_dict()
-            self._flops = self._flops or profiler.count(step, state, batch).whole
+            report = step.report(state, next(batches)).to_dict()
         device, devices = jax.devices()[0], jax.device_count()
-        achieved = self._flops.model / seconds / devices
+        achieved = self.counts.model / seconds / devices
         peak = settings.peak_tflops * 1e12 if settings.peak_tflops else profiler.peak_flops(device)
         held = report["bytes_per_device"]
         return {
@@ -142,7 +143,7 @@ class Benchmark:
             "skipped_steps": int(step.stats.skipped_steps),
             "state_bytes": sum(size for role, size in held.items() if role != "batch"),
             **{key: report[key] for key in _REPORTED},
-            "parameters": self.parameters,
+            "parameters": self.counts.parameters,
             "rows": self.rows,
             "sequence_length": self.length,
             "steps": settings.steps,

@@ -39,13 +39,11 @@ class Job:
         self.origin = None
         if isinstance(config.model, str):
             self.origin = hub.folder_of(config.model, weights=not settings.from_scratch)
-            if self.origin.resolve() == (self.output / "model").resolve():
-                raise ConfigError(f"The export would replace {config.model}. Use another --output.")
             # LAMB scales each tensor by its own norm, so its layers must stay separate tensors.
             scan = not (config.optimizer and config.optimizer.type == "Lamb")
-            self.model = setup.model_for(hf_config.read(self.origin), config, scan=scan)
+            self.model = setup.model_for(hf_config.read(self.origin), config, self.rows, scan=scan)
         else:
-            self.model = setup.model_for(config.model, config)
+            self.model = setup.model_for(config.model, config, self.rows)
         shape = self.model.config
         self.length = setup.sequence_length(shape, config)
 
@@ -82,11 +80,13 @@ class Job:
             return models.make_state(self.model, tx, jax.random.key(self.settings.seed), params)
 
         if not checkpoints.numbers():
-            pretrained = self.origin and not self.settings.from_scratch
-            params = (
-                hf_weights.load(self.origin, self.model) if self.origin and pretrained else None
-            )
-            return zerojax.init(make, params), 0, 0
+            if (self.output / "model").exists():
+                raise ConfigError(
+                    f"{self.output / 'model'} exists, and this new run would replace it. "
+                    "Move it, or use another --output."
+                )
+            weights = None if self.settings.from_scratch else self.origin
+            return zerojax.init(make, weights and hf_weights.load(weights, self.model)), 0, 0
         state, info = checkpoints.restore(jax.eval_shape(make))
         saved = info.client_state
         if changed := [name for name, now in self._identity().items() if saved.get(name) != now]:

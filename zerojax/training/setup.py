@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import jax
+
 from zerojax.config import Config, auto
 from zerojax.config.recipes import Optimizer
 from zerojax.errors import ConfigError
@@ -17,10 +19,17 @@ def completed(config: Config, steps: int, **given: Any) -> Config:
     return config.fill(**values)
 
 
-def model_for(shape: GPTConfig | LlamaConfig, config: Config, **changes: Any) -> GPT | Llama:
+def model_for(
+    shape: GPTConfig | LlamaConfig, config: Config, rows: int, **changes: Any
+) -> GPT | Llama:
+    """The model, with the fastest attention that suits batches of `rows`."""
     if shape.model_axis:
         raise ConfigError("model_axis needs a mesh of your own. Use wrap(mesh=...) from Python.")
     half = shape.half_precision or config.precision is not None
+    if jax.default_backend() == "tpu" and half and shape.attention == "auto":
+        whole = config.batch_sizes(jax.device_count(), rows).gradient_accumulation_steps == 1
+        if whole and sequence_length(shape, config) % 128 == 0:
+            changes["attention"] = "splash"
     shape = dataclasses.replace(shape, half_precision=half, **changes)
     return GPT(shape) if isinstance(shape, GPTConfig) else Llama(shape)
 
