@@ -13,6 +13,7 @@ JAX, and over two ZeRO-3 ranks for DeepSpeed. Each engine runs in a process of i
 """
 
 import argparse
+import gc
 import glob
 import json
 import os
@@ -95,6 +96,7 @@ def with_jax(args):
             return ocp.load(f"{args.directory}/{number}", like)
 
     for number in range(args.repeats):
+        gc.collect()
         usual = min(timed(step)[0] for _ in range(3))
         pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = memory("VmRSS")
@@ -104,8 +106,11 @@ def with_jax(args):
         extra = memory("VmHWM") - before
         shutil.rmtree(f"{args.directory}/{number}")
 
+        wait = None
+        gc.collect()  # Or the last save's copy may still be held during the next.
         whole, _ = timed(lambda n: save(n)(), number)
         state = None
+        gc.collect()
         read, state = timed(lambda n: jax.block_until_ready(restore(n)), number)
         shutil.rmtree(f"{args.directory}/{number}")
         yield {

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
 from zerojax.compiler.layout import Devices, Layout
 from zerojax.distributed.guard import is_key
@@ -142,17 +142,9 @@ class Destination:
             return whole if isinstance(like, np.ndarray) else whole[()]
         if sharding is None:
             return convert(jax.device_put(whole))
-        buffers, targets = zip(
-            *(
-                (
-                    buffer,
-                    jax.sharding.make_single_device_sharding(d, memory_kind=sharding.memory_kind),
-                )
-                for buffer, devices in self._buffers
-                for d in devices
-            )
-        )
-        parts = list(jax.device_put(buffers, targets))
+        on = functools.partial(make_single_device_sharding, memory_kind=sharding.memory_kind)
+        buffers = [buffer for buffer, devices in self._buffers for _ in devices]
+        parts = jax.device_put(buffers, [on(d) for _, devices in self._buffers for d in devices])
         data = convert(
             jax.make_array_from_single_device_arrays(self._stored_shape, sharding, parts)
         )
@@ -172,7 +164,8 @@ def _placement(like: Any, shape: Shape, mesh: Mesh | None) -> tuple[Sharding | N
         data = like.data
         return data.sharding, data.shape
     if isinstance(like, jax.Array):
-        return like.sharding if like.committed else None, shape
+        is_tied = like.committed or len(like.sharding.device_set) > 1
+        return like.sharding if is_tied else None, shape
     if not isinstance(like, jax.ShapeDtypeStruct) or _is_wide(like.dtype):
         return None, shape
     sharding = like.sharding

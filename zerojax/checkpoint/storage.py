@@ -140,39 +140,50 @@ def _chunk_shape(shape: Shape, grid: Shape, itemsize: int) -> list[int]:
 
 def write_arrays(folder: epath.Path, snapshots: Iterable[tuple[Entry, Snapshot]]) -> int:
     """Writes this process's boxes to the disk. Returns how many keys all processes will write."""
-    process = jax.process_index()
-    store = _process_store(folder, process)
-    transaction, pending, committing, keys = ts.Transaction(), 0, None, 0
-    for entry, snapshot in snapshots:
-        shape, dtype = entry.data_shape, entry.data_dtype
-        chunk = _chunk_shape(shape, snapshot.grid, dtype.itemsize)
-        keys += 1 + math.prod(-(-size // part) for size, part in zip(shape, chunk))
-        metadata = {
-            "shape": shape,
-            "data_type": dtype.name,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
-            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, "crc32c"],
-        }
-        array = ts.open(
-            {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True},
-            kvstore=store / f"{entry.key}/",
-            transaction=transaction,
-            create=process == 0,
-            open=process != 0,
-            assume_metadata=process != 0,
-        ).result()
-        for box, values in snapshot.drain():
-            array[box].write(values, can_reference_source_data_indefinitely=True).result()
-            pending += values.nbytes
-        # Small leaves share a commit, and so an fsync. One commit runs while the next is filled.
-        if pending >= _BYTES_IN_FLIGHT:
-            if committing is not None:
-                committing.result()
-            transaction, pending, committing = ts.Transaction(), 0, transaction.commit_async()
-    if committing is not None:
-        committing.result()
-    transaction.commit_sync()
+    store = _process_store(folder, jax.process_index())
+    transaction, pending, commits, keys = ts.Transaction(), 0, [], 0
+    try:
+        for entry, snapshot in snapshots:
+            chunk = _chunk_shape(entry.data_shape, snapshot.grid, entry.data_dtype.itemsize)
+            keys += 1 + math.prod(-(-size // part) for size, part in zip(entry.data_shape, chunk))
+            array = _create(store, transaction, entry, chunk)
+            for box, values in snapshot.drain():
+                array[box].write(values, can_reference_source_data_indefinitely=True).result()
+                pending += values.nbytes
+            # Small leaves share a commit, and so an fsync. One runs while the next is filled.
+            if pending >= _BYTES_IN_FLIGHT:
+                commits.append(transaction.commit_async())
+                transaction, pending = ts.Transaction(), 0
+                if len(commits) > 1:
+                    commits.pop(0).result()
+        commits.append(transaction.commit_async())
+        while commits:
+            commits.pop(0).result()
+    finally:
+        # After a failure, a commit that was still running could land in the next attempt.
+        for commit in commits:
+            commit.exception()
     return keys
+
+
+def _create(
+    store: ts.KvStore, transaction: ts.Transaction, entry: Entry, chunk: list[int]
+) -> ts.TensorStore:
+    metadata = {
+        "shape": entry.data_shape,
+        "data_type": entry.data_dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, "crc32c"],
+    }
+    is_first = jax.process_index() == 0  # Only one process may write the metadata.
+    return ts.open(
+        {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True},
+        kvstore=store / f"{entry.key}/",
+        transaction=transaction,
+        create=is_first,
+        open=not is_first,
+        assume_metadata=not is_first,
+    ).result()
 
 
 def merge_arrays(folder: epath.Path, keys: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax._src import distributed, xla_bridge
 from jax.extend import backend
-from jaxlib import _jax
+from jaxlib import _jax  # pyright: ignore[reportAttributeAccessIssue]
 
 # A slow peer is not an error, and the service's heartbeats find a dead one.
 _PATIENCE_MS = 20 * 24 * 3600 * 1000
