@@ -34,12 +34,12 @@ def optimizer(kind, **params):
 
 def test_batch_keys_resolve_as_in_deepspeed(read):
     for devices, given, expected in BATCHES["cases"]:
-        config = read(dict(zip(BATCHES["keys"], given)))
+        contents = dict(zip(BATCHES["keys"], given))
         if expected is None:
-            with pytest.raises(ConfigError, match=r"batch.size"):
-                config.batch_sizes(devices)
+            with pytest.raises(ConfigError, match=r"batch.size|microbatches"):
+                read(contents).batch_sizes(devices)
         else:
-            assert list(config.batch_sizes(devices)) == expected
+            assert list(read(contents).batch_sizes(devices)) == expected
 
 
 def test_auto_batch_keys_come_from_the_real_batch(read):

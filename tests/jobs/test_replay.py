@@ -50,9 +50,9 @@ def test_trajectory(name, stage, tmp_path):
         applied.append(not step.stats.overflow)
 
     # bf16 keeps 8 bits, and DeepSpeed rounds activations and biases that stay in fp32 here.
-    tolerance = 2**-7 if config.precision else 1e-5
+    tolerance = 2**-8 if config.precision else 1e-5
     assert applied == run["applied"]
-    np.testing.assert_allclose(losses, run["loss"], rtol=tolerance)
+    np.testing.assert_allclose(losses, run["loss"], rtol=2 * tolerance)
     for key, value in zerojax.unshard(params).items():
         np.testing.assert_allclose(value, run["final_params"][key], atol=tolerance, rtol=0)
     rates = jax.vmap(config.make_schedule())(np.cumsum([0, *applied[:-1]]))

@@ -116,6 +116,16 @@ def test_bad_input_is_one_line(job, flags, message, capsys):
     assert message in error and error.count("\n") == 1
 
 
+@pytest.mark.slow
+def test_two_processes_equal_one_and_only_the_first_prints(job, tmp_path):
+    flags = ["--steps=4", "--batch-size=8", "--learning-rate=1e-2", "--precision=bf16"]
+    flags += ["--gin_param=Profiler.step=1", "--gin_param=Monitors.print_every=4"]
+    output = finished(*launch(2, "zerojax", *job("two", "stage3"), *flags))
+    assert output.count("Profile of one step on 2 devices, 8 rows") == output.count("step 4 ") == 1
+    assert main([*job("one", "stage3"), *flags]) == 0
+    assert metric(tmp_path / "two") == pytest.approx(metric(tmp_path / "one"), rel=1e-3)
+
+
 def test_a_new_run_does_not_replace_a_model(job, tmp_path, capsys):
     (tmp_path / "run/model").mkdir(parents=True)
     assert main(job("run")) == 1

@@ -39,7 +39,13 @@ class Benchmark:
     def __init__(self, config: Config, data: str | None = None) -> None:
         self.settings = settings = config.bench
         self.config = config = setup.completed(config, settings.warmup + settings.steps)
-        self.stages = settings.stages or ([config.stage] if "stage" in config.options else range(4))
+        every = range(1 if config.offload_optimizer else 0, 4)
+        stages = settings.stages or ([config.stage] if "stage" in config.options else every)
+        # Made now, so that a stage that does not suit the options is refused before any has run.
+        self.stages = {
+            stage: dataclasses.replace(config, options={**config.options, "stage": stage})
+            for stage in stages
+        }
         shape = config.model
         if shape is None:
             raise ConfigError("Config.model is None. Set it to @GPTConfig(), or leave it out.")
@@ -102,8 +108,7 @@ class Benchmark:
             return {"stage": stage, "error": "out of memory: try remat, accumulate or offload"}
 
     def _measure(self, stage: int) -> dict[str, Any]:
-        settings = self.settings
-        config = dataclasses.replace(self.config, options={**self.config.options, "stage": stage})
+        settings, config = self.settings, self.stages[stage]
         total = settings.warmup + settings.steps
         hidden = jax.process_index() != 0 or None  # None: shown only on a terminal
         with tqdm.tqdm(desc=f"stage {stage}", total=total, disable=hidden, leave=False) as bar:
