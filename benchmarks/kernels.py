@@ -181,8 +181,10 @@ def measure(programs, chosen, on_gpu):
                 elif optimizer in OPTIMIZERS:
                     times = kernel_times(run)
                     row.update(device_ms=sum(times), launches=len(times))
+                progress(
+                    " ".join(f"{x:.4g}" if isinstance(x, float) else str(x) for x in row.values())
+                )
             del runs, run
-            progress(f"{'profiled' if profile else 'timed'} {workload}")
     return list(rows.values())
 
 
