@@ -355,7 +355,9 @@ def test_a_static_scale_of_the_steps_own_is_not_scaled_again():
     expected = gradient(jax.jit, mse)
     assert error(state.opt_state[0].trace, expected) < 0.003
     assert wrapped.stats.loss_scale == 1
-    assert wrapped.stats.grad_norm == pytest.approx(optax.tree.norm(expected), rel=0.01)
+    assert float(wrapped.stats.grad_norm) == pytest.approx(
+        float(optax.tree.norm(expected)), rel=0.01
+    )
 
 
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
@@ -365,13 +367,13 @@ def test_a_static_scale_of_the_steps_own_is_not_scaled_again():
 def test_clip_norm(stage, devices, limit, precision):
     data = batch(rows=40)
     raw = gradient(jax.jit, mse, data=data)
-    norm = optax.tree.norm(raw)
+    norm = float(optax.tree.norm(raw))
     step = wrap(
         train_step, devices, stage=stage, clip_norm=limit, precision=precision, microbatches=2
     )
     state, _ = step(state_of(), data)
     tolerance = 0.01 if precision else 1e-5
-    assert step.stats.grad_norm == pytest.approx(norm, rel=tolerance)
+    assert float(step.stats.grad_norm) == pytest.approx(norm, rel=tolerance)
     clipped = optax.tree.scale(1 / max(1, (norm + 1e-6) / limit), raw)
     assert error(state.opt_state[0].trace, clipped) < tolerance
 

@@ -76,7 +76,11 @@ _RECOMPUTED = "rematted_computation"
 
 @functools.cache
 def _binder(primitive: Any) -> Callable[..., Any]:
-    return lambda *args, **params: primitive.bind(*args, **primitive.get_bind_params(params))
+    def bind(*args: Any, **params: Any) -> Any:
+        results = primitive.bind(*args, **primitive.get_bind_params(params))
+        return list(results) if primitive.multiple_results else results
+
+    return bind
 
 
 def _value(var: Any) -> Value:

@@ -9,7 +9,6 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -199,13 +198,10 @@ def _unscale(op: Op, scaled: Value, scale: Value | None, out: Value) -> Op:
 
 
 def _narrow_stacks(graph: Graph, dtype: np.dtype) -> None:
-    """Stacks in half precision what a scan would stack in fp32.
-
-    That is exact for the result of a product, such as a gradient. In bf16 it is also done for the
-    activations that only backward reads, which a model cast by hand would not have in fp32 either.
-    """
+    """Lets a scan stack the half-precision result of a product, such as a gradient, as it is."""
     flow = Flow(graph)
     caster = _Caster(flow, dtype)
+    read_by_scans = {value for op in flow.ops if op.name == "scan" for value in op.ins}
 
     def is_exact(value: Value) -> bool:
         op = flow.producer(value)
@@ -216,26 +212,11 @@ def _narrow_stacks(graph: Graph, dtype: np.dtype) -> None:
     for op in flow.ops:
         stacks = op.outs[op.params["carries"] :] if op.name == "scan" else []
         for stack in [stack for stack in stacks if stack.dtype == _F32]:
-            readers = flow.out_of[stack]
-            inner = [edge.op for reader in readers for edge in flow.out_of[reader.dst]]
-            residual = readers and all(edge.link is Link.SLICED for edge in readers)
-            roundable = (
-                dtype == jnp.bfloat16
-                and stack.active
-                and len(stack.shape) > 2
-                and stack.shape[-1] > 1  # row statistics are small, and sensitive
-                and all(e.phase is Phase.BACKWARD and e.name != BARRIER for e in inner)
-            )
-            if not (is_exact(flow.into[stack][0].src) or (residual and roundable)):
+            if stack in read_by_scans or not is_exact(flow.into[stack][0].src):
                 continue
-            for reader in readers if residual else ():
-                body, half = reader.op.bodies[0], caster.half(reader.dst, op)
-                body.inputs[body.inputs.index(reader.dst)] = reader.dst.like()
-                caster.edits.after(body, cast(reader.op, half, reader.dst))
-            if not residual:
-                half = caster.half(stack, op)
-                redefine(op, stack)
-                caster.edits.after(op, cast(op, half, stack))
+            half = caster.half(stack, op)
+            redefine(op, stack)
+            caster.edits.after(op, cast(op, half, stack))
     caster.edits.apply(graph)
 
 

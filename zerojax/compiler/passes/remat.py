@@ -7,7 +7,7 @@ into backward, so every value, dropout masks included, is computed as it was.
 
 import functools
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 import numpy as np
@@ -35,11 +35,16 @@ from zerojax.options import Options
 
 def apply(graph: Graph, options: Options, devices: Devices) -> None:
     store = _Store(options, devices)
-    for body in graph.graphs():
-        if {Phase.FORWARD, Phase.BACKWARD} <= {op.phase for op in body.ops}:
-            _scans(body, store)
-            _unrolled(body, store)
+    for body in differentiated(graph):
+        scans(body, store.kept, store)
+        _unrolled(body, store)
     prune(graph)
+
+
+def differentiated(graph: Graph) -> list[Graph]:
+    """The graphs, at any depth, that hold both a forward and a backward pass."""
+    both = {Phase.FORWARD, Phase.BACKWARD}
+    return [body for body in graph.graphs() if both <= {op.phase for op in body.ops}]
 
 
 class _Store:
@@ -48,10 +53,10 @@ class _Store:
     def __init__(self, options: Options, devices: Devices) -> None:
         self._options, self._devices = options, devices
 
-    def keeps(self, op: Op) -> bool:
-        """Whether the results of `op` are saved rather than recomputed."""
-        is_product = op.name in PRODUCTS or op.name in rows.ATTENTION
-        return op.effectful or (is_product and self._options.remat == "dots")
+    def kept(self, ops: list[Op]) -> set[Value]:
+        """The results of `ops` that are saved rather than recomputed."""
+        names = {*PRODUCTS, *rows.ATTENTION} if self._options.remat == "dots" else ()
+        return {out for op in ops if op.effectful or op.name in names for out in op.outs}
 
     def put(self, beside: Op, value: Value, ops: list[Op]) -> Value:
         if self._options.saved_activations == "partitioned":
@@ -63,11 +68,10 @@ class _Store:
             return value
         return self._move(beside, value, _to(jax.memory.Space.Device), ops)
 
-    def _move(self, beside: Op, value: Value, fn: object, ops: list[Op]) -> Value:
+    def _move(self, beside: Op, value: Value, fn: Callable[..., jax.Array], ops: list[Op]) -> Value:
         small = len(value.shape) < 2 or not value.is_float
         if self._options.saved_activations == "device" or not value.active or small:
             return value
-        assert callable(fn)
         ops.append(beside.beside("device_put", fn, [value], [value.like()]))
         return ops[-1].outs[0]
 
@@ -82,14 +86,14 @@ class _Store:
         return jax.lax.with_sharding_constraint(x, NamedSharding(devices.mesh, P(*spec)))
 
 
-def _to(space: jax.memory.Space) -> object:
+def _to(space: jax.memory.Space) -> Callable[..., jax.Array]:
     return lambda x: jax.device_put(x, space)
 
 
-def _slice(
+def needed_for(
     ops: list[Op], wanted: Collection[Value], saved: Collection[Value]
 ) -> tuple[list[Op], list[Value]]:
-    """Those of `ops` that compute `wanted` from `saved` and outer values, and what they start from."""
+    """Those of `ops` that compute `wanted` from `saved` and outer values, and what they read."""
     needed, chosen = dict.fromkeys(wanted), []
     for op in reversed(ops):
         if any(out in needed and out not in saved for out in op.outs):
@@ -99,16 +103,19 @@ def _slice(
     return chosen[::-1], [value for value in needed if value not in made and value.const is None]
 
 
-def _recompute(ops: list[Op], renamed: dict[Value, Value]) -> list[Op]:
+def recompute(ops: list[Op], renamed: dict[Value, Value]) -> list[Op]:
     clones = [clone(op, renamed) for op in ops]
     for op in walk(clones):
         op.phase = Phase.RECOMPUTE
     return clones
 
 
-def _scans(graph: Graph, store: _Store) -> None:
-    scans = [op for op in graph.ops if op.name == "scan"]
-    for forward, backward in itertools.product(scans, scans):
+def scans(
+    graph: Graph, kept: Callable[[list[Op]], set[Value]], store: _Store | None = None
+) -> None:
+    """Makes backward scans recompute all but `kept(forward's operations)` and the carries."""
+    loops = [op for op in graph.ops if op.name == "scan"]
+    for forward, backward in itertools.product(loops, loops):
         if forward.phase is not Phase.FORWARD or backward.phase is not Phase.BACKWARD:
             continue
         first, second, carries = forward.bodies[0], backward.bodies[0], forward.params["carries"]
@@ -117,8 +124,8 @@ def _scans(graph: Graph, store: _Store) -> None:
         residuals = {x: stacked[stack] for stack, x in scanned if stack in stacked}
         if not residuals or any(op.phase is Phase.RECOMPUTE for op in second.ops):
             continue
-        saved = {out for op in first.ops if store.keeps(op) for out in op.outs}
-        chosen, sources = _slice(first.ops, residuals.values(), saved)
+        saved = kept(first.ops)
+        chosen, sources = needed_for(first.ops, residuals.values(), saved)
         stacks = dict(zip(first.inputs[carries:], forward.ins[carries:]))
         renamed, loads = {}, []
         for value in sources:
@@ -129,14 +136,14 @@ def _scans(graph: Graph, store: _Store) -> None:
                 axis = None if value.axis is None else value.axis + 1
                 shape = (forward.params["length"], *value.shape)
                 stack, x = Value(shape, value.dtype, axis, value.active), value.like()
-                first.outputs.append(store.put(forward, value, first.ops))
+                first.outputs.append(store.put(forward, value, first.ops) if store else value)
                 forward.outs.append(stack)
-                renamed[value] = store.get(backward, x, loads)
+                renamed[value] = store.get(backward, x, loads) if store else x
             else:
                 continue
             backward.ins.append(stack)
             second.inputs.append(x)
-        clones = _recompute(chosen, renamed)
+        clones = recompute(chosen, renamed)
         replaced = {x: renamed.get(value, value) for x, value in residuals.items()}
         substitute(second.ops, replaced)
         second.outputs = [replaced.get(value, value) for value in second.outputs]
@@ -150,7 +157,7 @@ def _unrolled(graph: Graph, store: _Store) -> None:
     backward = [op for op in graph.ops if op.phase in BACKWARD]
     first_reader = {value: op for op in reversed(backward) for value in op.reads}
     order = {op: i for i, op in enumerate(graph.ops)}
-    kept = {out for op in forward if op.bodies or store.keeps(op) for out in op.outs}
+    kept = store.kept(forward) | {out for op in forward if op.bodies for out in op.outs}
     starts, saved = _cut(forward, first_reader.keys() - kept)
     saved |= kept
     edits, replaced, stored = Edits(), {}, {}
@@ -165,7 +172,7 @@ def _unrolled(graph: Graph, store: _Store) -> None:
         if not residuals:
             continue
         reader = min((first_reader[value] for value in residuals), key=order.__getitem__)
-        chosen, sources = _slice(segment, residuals, saved)
+        chosen, sources = needed_for(segment, residuals, saved)
         for value in sources:
             if value in made_by and value not in stored:
                 puts: list[Op] = []
@@ -184,7 +191,7 @@ def _unrolled(graph: Graph, store: _Store) -> None:
         loaded = {
             value: renamed[value] for value in sources if stored.get(value, value) is not value
         }
-        edits.before(reader, *ops, *_recompute(chosen, renamed))
+        edits.before(reader, *ops, *recompute(chosen, renamed))
         later = [op for op in backward if order[op] >= order[reader]]
         substitute(
             later[:_REACH] if not own else [reader], dict(zip(anchor, hold.outs[len(sources) :]))

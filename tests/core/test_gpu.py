@@ -1,0 +1,49 @@
+"""The passes on real GPUs, with cuDNN attention and the fused optimizer's kernels."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import zerojax
+from zerojax.models import GPT, GPTConfig, make_batch, make_state, train_step
+
+pytestmark = pytest.mark.gpu
+
+CONFIG = GPTConfig(512, 128, 3, 256, 4, dropout=0.1)
+SGD = optax.sgd(0.1, momentum=0.9)
+
+
+def job(tx=SGD, **changes):
+    model = GPT(dataclasses.replace(CONFIG, **changes))
+    ids = np.random.default_rng(0).integers(0, 512, (8 * jax.device_count(), 129))
+    return jax.jit(lambda: make_state(model, tx, jax.random.key(0)))(), make_batch(ids)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "tolerance"),
+    [
+        ({}, {"stage": 3, "microbatches": 4, "remat": "layers"}, 2e-3),  # products are TF32
+        ({"half_precision": True}, {"stage": 2, "precision": "bf16", "microbatches": 2}, 0.02),
+        ({"half_precision": True, "scan": True}, {"precision": "bf16", "remat": "dots"}, 0.02),
+        ({"dtype": jnp.float16, "scan": True}, {"precision": "fp16"}, 0.01),
+        ({"scan": True}, {"remat": "layers", "saved_activations": "host"}, 2e-3),
+    ],
+)
+def test_gradients_equal_those_of_the_plain_fp32_step(changes, options, tolerance):
+    step = zerojax.wrap(train_step, **options)
+    actual = step(*job(**changes))[0].opt_state
+    expected = jax.jit(train_step)(*job(scan=changes.get("scan", False)))[0].opt_state
+    difference = optax.tree.sub(zerojax.unshard(actual), zerojax.unshard(expected))
+    assert optax.tree.norm(difference) < tolerance * optax.tree.norm(expected)
+    assert step.stats.skipped_steps == 0
+
+
+def test_verify_with_the_fused_optimizer():
+    step = zerojax.wrap(train_step, stage=3, clip_norm=1.0, microbatches=2)
+    state, batch = job(zerojax.fused_adamw(1e-3, eps=1e-6))
+    assert step.verify(state, batch).error < 0.02
+    assert "mosaic_gpu" in step.report(state, batch).optimizer_kernel
