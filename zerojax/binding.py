@@ -19,7 +19,9 @@ from zerojax.compiler.analysis import Input
 from zerojax.compiler.call import NUMBERS, Call, Slot
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.program import Program
+from zerojax.disk.leaf import OnDisk
 from zerojax.errors import StepError
+from zerojax.options import Disk
 from zerojax.padded import Leaf, Padded
 from zerojax.state import as_leaf, is_placed, place, stored
 
@@ -36,7 +38,7 @@ def _describe(leaf: Any) -> Any:
     """All that a binding assumes of a leaf that it does not pass on as it is."""
     if isinstance(leaf, jax.Array | Padded):
         return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), leaf.sharding
-    return leaf.shape, leaf.dtype
+    return leaf.shape, leaf.dtype, getattr(leaf, "layout", None)
 
 
 class Binding:
@@ -71,6 +73,7 @@ class Binding:
             i
             for i, item in enumerate(program.fed)
             if layouts[item.value].is_padded or isinstance(everything[index[item]], Leaf)
+            if not isinstance(layouts[item.value].store, Disk)
         ]
         self._fed = _picker([index[item] for item in program.fed])
         self._donated_indices = [index[item] for item in program.donated]
@@ -81,7 +84,7 @@ class Binding:
         self._replaces_on_mesh = [
             i
             for i in dict(self._moves).keys() & set(self._donated_indices)
-            if isinstance(data := stored(leaves[i]), jax.Array)
+            if isinstance(data := _held(leaves[i]), jax.Array)
             if data.sharding.device_set == set(program.devices.mesh.devices.flat)
         ]
         self._plan_checks(call)
@@ -143,7 +146,7 @@ class Binding:
             return lambda x: jax.device_put(x, layout.sharding)
         if item.replaced:
             return functools.partial(_place_state, layout=layout, dtype=dtype)
-        is_local = not isinstance(stored(leaf), jax.Array) or stored(leaf).is_fully_addressable
+        is_local = getattr(getattr(leaf, "sharding", None), "is_fully_addressable", True)
         if (
             several
             and is_local
@@ -186,7 +189,11 @@ class Binding:
         }
         sizes = {i: size for i, size in sizes.items() if picks[i] < len(computed)}
         self.witness = max(sizes, key=sizes.__getitem__, default=None)
-        self._padded = [(i, x) for i, x in enumerate(program.results) if x.is_padded]
+        self._padded = [
+            (i, x)
+            for i, x in enumerate(program.results)
+            if x.is_padded and not isinstance(x.store, Disk)
+        ]
 
     def _is_array(self, index: int) -> bool:
         return self._types[index] not in NUMBERS
@@ -194,7 +201,7 @@ class Binding:
     def run(self, call: Call, own: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The leaves of the result, and the step's own new state."""
         program = self.program
-        executable = program.compiled  # whatever can fail does so before anything is moved
+        executable = program.executable  # whatever can fail does so before anything is moved
         given = call.leaves + self._closure
         placed = given.copy()
         if not self._checked_buffers:
@@ -247,9 +254,14 @@ class Binding:
         return result
 
 
+def _held(leaf: Any) -> Any:
+    """`stored`, without reading from disk."""
+    return leaf if isinstance(leaf, OnDisk) else stored(leaf)
+
+
 def _buffer(leaf: Any) -> Any:
     """Two arrays can share memory, as after a `device_put` that had nothing to do."""
-    data = stored(leaf)
+    data = _held(leaf)
     if not isinstance(data, jax.Array) or not data.size or data.is_deleted():
         return id(data)
     return data.addressable_data(0).unsafe_buffer_pointer()
@@ -257,7 +269,7 @@ def _buffer(leaf: Any) -> Any:
 
 def _require_alive(program: Program, call: Call) -> None:
     for item in program.fed:
-        data = None if item.leaf is None else stored(call.leaves[item.leaf])
+        data = None if item.leaf is None else _held(call.leaves[item.leaf])
         if isinstance(data, jax.ShapeDtypeStruct):
             raise StepError(f"{item.name} is only a shape. Use step.lower() or step.report().")
         if isinstance(data, jax.Array) and data.is_deleted():
@@ -269,8 +281,11 @@ def _require_alive(program: Program, call: Call) -> None:
 
 def _place_state(leaf: Any, layout: Layout, dtype: Any) -> Any:
     leaf = np.asarray(leaf, dtype) if type(leaf) in NUMBERS else leaf
-    placed = leaf if is_placed(leaf, layout) else place(leaf, layout)
-    return placed if placed.dtype == dtype else as_leaf(stored(placed).astype(dtype), layout)
+    if leaf.dtype != dtype:
+        resident = layout.on_device
+        leaf = leaf if is_placed(leaf, resident) else place(leaf, resident)
+        leaf = as_leaf(stored(leaf).astype(dtype), resident)
+    return leaf if is_placed(leaf, layout) else place(leaf, layout)
 
 
 def _replicate(leaf: Any, layout: Layout, dtype: Any) -> Any:
@@ -293,6 +308,6 @@ class Copies:
         if not isinstance(leaf, jax.Array | Leaf) or not leaf.ndim:  # NumPy's can change in place
             return place(leaf, layout)
         key, copies = (id(leaf), layout), self._copies
-        if key not in copies or stored(copies[key][1]).is_deleted():
+        if key not in copies or copies[key][1].is_deleted():
             copies[key] = weakref.ref(leaf, lambda _: copies.pop(key, None)), place(leaf, layout)
         return copies[key][1]

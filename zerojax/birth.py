@@ -1,27 +1,42 @@
 """`init`: creates state that is sharded from the start."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from zerojax import distributed
 from zerojax.compiler.call import NUMBERS, Flattener, spec_of
 from zerojax.compiler.evaluate import evaluate
+from zerojax.compiler.graph import Graph, clone, prune
 from zerojax.compiler.layout import Devices, Layout, pad, trim
 from zerojax.compiler.staging import Stager
-from zerojax.state import as_leaf, place, stored
+from zerojax.disk.file import file_for
+from zerojax.options import Disk, Options, Store, require_store
+from zerojax.state import as_leaf, from_host, place, stored
+
+_BATCH_BYTES = 128 << 20  # of offloaded leaves, made by one program on each device
 
 
-def init(make_state: Callable[..., Any], *args: Any, mesh: Mesh | None = None) -> Any:
+def init(
+    make_state: Callable[..., Any],
+    *args: Any,
+    mesh: Mesh | None = None,
+    offload: Store | None = None,
+) -> Any:
     """`make_state(*args)`, with each large array born sharded: no device ever holds it whole.
 
     The result may be any pytree or NNX objects, and suits a step of any stage. Arguments that are
     not arrays are static. With several processes, process 0's arrays are used.
+
+    With `offload`, "host" or a `Disk`, the large arrays go there as they are made, a few at a time.
+    The first step fetches those that it keeps on the devices.
     """
-    return Birth(make_state, args, Devices.of(mesh)).run()
+    require_store("offload", offload)
+    return Birth(make_state, args, Devices.of(mesh)).run(offload)
 
 
 class Birth:
@@ -46,15 +61,23 @@ class Birth:
         self._staged = Stager(make, call).at(specs)
         self._layouts = [Layout.default(v.shape, devices) for v in self._staged.graph.outputs]
 
-    def jitted(self) -> Any:
+    def jitted(self, wanted: Sequence[int] | None = None) -> Any:
+        """The program that makes all the arrays of the state, or those `wanted`."""
+        graph, layouts = self._staged.graph, self._layouts
+        if wanted is not None:
+            renamed: dict[Any, Any] = {}
+            ops = [clone(op, renamed) for op in graph.ops]
+            outputs = [renamed.get(graph.outputs[i], graph.outputs[i]) for i in wanted]
+            graph, layouts = Graph(graph.inputs, ops, outputs), [layouts[i] for i in wanted]
+            prune(graph)
+
         def zerojax_init(*arrays: Any) -> list[Any]:
-            graph = self._staged.graph
             outputs = evaluate(graph, [trim(x, v.shape) for x, v in zip(arrays, graph.inputs)])
-            return [pad(x, layout.stored_shape) for x, layout in zip(outputs, self._layouts)]
+            return [pad(x, layout.stored_shape) for x, layout in zip(outputs, layouts)]
 
-        return jax.jit(zerojax_init, out_shardings=[x.sharding for x in self._layouts])
+        return jax.jit(zerojax_init, out_shardings=[x.sharding for x in layouts])
 
-    def run(self) -> Any:
+    def run(self, store: Store | None = None) -> Any:
         staged, call = self._staged, self._call
         if self._devices.processes > 1:  # a seed may be a constant of the program
             known = [
@@ -67,12 +90,41 @@ class Birth:
             ):
                 value.const = const
         arrays = [self._argument(call.leaves[i]) for i in staged.specs]
-        outputs = map(as_leaf, self.jitted()(*arrays), self._layouts)
+        if store:
+            outputs = self._offloaded(arrays, store)
+        else:
+            outputs = map(as_leaf, self.jitted()(*arrays), self._layouts)
         leaves = [next(outputs) if leaf is None else leaf for leaf in staged.leaves]
         state, variables = staged.tree.unflatten(leaves)
         if call.objects:  # an `nnx.Rngs` has moved on
             call.objects.write(call.roots, variables)
         return self._merge(state) if self._merge else state
+
+    def _offloaded(self, arrays: Sequence[Any], store: Store) -> Iterator[Any]:
+        values, layouts = self._staged.graph.outputs, self._layouts
+        sizes = {
+            i: layouts[i].size_per_device * value.dtype.itemsize
+            for i, value in enumerate(values)
+            if value.size >= Options.min_shard_size and isinstance(value.dtype, np.dtype)
+        }
+        if isinstance(store, Disk):
+            file_for(store, sum(sizes.values()) * len(self._devices.mesh.local_devices))
+        leaves, batches = {}, [[]]
+        for i, value in enumerate(values):
+            if i in sizes and value.zero:  # moments, which are not worth a compilation
+                zeros = np.broadcast_to(np.zeros((), value.dtype), value.shape)
+                leaves[i] = place(from_host(zeros, layouts[i]), layouts[i].kept_in(store))
+                continue
+            if batches[-1] and sum(sizes.get(j, 0) for j in (*batches[-1], i)) > _BATCH_BYTES:
+                batches.append([])
+            batches[-1].append(i)
+        for batch in batches:
+            made = self.jitted(batch)(*arrays)
+            for i in reversed(batch):
+                leaves[i] = as_leaf(made.pop(), layouts[i])
+                if i in sizes:
+                    leaves[i] = place(leaves[i], layouts[i].kept_in(store))
+        return (leaves[i] for i in range(len(values)))
 
     def _argument(self, leaf: Any) -> Any:
         """Pretrained weights, say, go straight to shards too."""

@@ -87,6 +87,14 @@ class Disk:
             _require(type(value) is int and 1 <= value <= 1024, name, value, "1 to 1024")
 
 
+Store = Literal["host"] | Disk
+
+
+def require_store(name: str, value: Any) -> None:
+    ok = value is None or isinstance(value, Disk) or (isinstance(value, str) and value == "host")
+    _require(ok, name, value, "None, 'host' or zerojax.Disk(path)")
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """Everything about a wrapped step but its mesh. `docs/api.md` explains each field."""
@@ -103,8 +111,8 @@ class Options:
     clip_norm: float | None = None
     remat: Literal["layers", "dots"] | None = None
     saved_activations: Literal["device", "host", "partitioned"] = "device"
-    offload_optimizer: Literal["host"] | Disk | None = None
-    offload_params: Literal["host"] | Disk | None = None
+    offload_optimizer: Store | None = None
+    offload_params: Store | None = None
     offload_fraction: float = 1.0
     min_shard_size: int = 2**14
     donate: bool = True
@@ -155,8 +163,7 @@ class Options:
     def _check_offload(self) -> None:
         for name, least in (("offload_optimizer", 1), ("offload_params", 3)):
             value = getattr(self, name)
-            ok = value is None or isinstance(value, Disk) or (type(value), value) == (str, "host")
-            _require(ok, name, value, "None, 'host' or zerojax.Disk(path)")
+            require_store(name, value)
             if value is not None and self.stage < least:
                 raise ConfigError(
                     f"{name} needs what stage {least} shards, and this is stage={self.stage}. "

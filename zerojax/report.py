@@ -13,6 +13,7 @@ from zerojax.compiler.layout import Layout
 from zerojax.compiler.plan import SHARDED_FROM
 from zerojax.compiler.program import Program
 from zerojax.options import DTYPES, Options
+from zerojax.units import format_bytes
 
 _SHOWN = 5  # replicated leaves in the printed form
 
@@ -25,6 +26,8 @@ class Report:
       options: Those that differ from the defaults, and the stage.
       roles: The role of each array that the step takes, by name.
       bytes_per_device: By role. Gradients exist during the step only, among the temporaries.
+      host_bytes: By role, what is offloaded to host memory for each device, and is not in the above.
+      disk_bytes: The same for disk. A step also needs room for the new state beside the old.
       unsharded_bytes: By role, what one device would hold without ZeRO.
       temporary_bytes: XLA's working memory: activations, gradients and gathered weights. This and
         the next two are None for a mesh that cannot be compiled for.
@@ -39,6 +42,8 @@ class Report:
     options: dict[str, Any]
     roles: dict[str, str]
     bytes_per_device: dict[str, int]
+    host_bytes: dict[str, int]
+    disk_bytes: dict[str, int]
     unsharded_bytes: dict[str, int]
     temporary_bytes: int | None
     peak_bytes: int | None
@@ -52,9 +57,12 @@ class Report:
         analysis, plan, options = program.analysis, program.plan, program.options
         held: Counter[str] = Counter()
         whole: Counter[str] = Counter()
+        host: Counter[str] = Counter()
+        disk: Counter[str] = Counter()
         for item in program.fed:
             layout = plan.layouts[item.value]
-            held[item.role.value] += layout.size_per_device * item.value.dtype.itemsize
+            where = {None: held, "host": host}.get(layout.store, disk)
+            where[item.role.value] += layout.size_per_device * item.value.dtype.itemsize
             whole[item.role.value] += item.value.nbytes
         for value in (value for group in analysis.gradients for value in group):
             sharded = options.stage >= SHARDED_FROM[Role.GRADIENT] and plan.is_large(value)
@@ -63,6 +71,11 @@ class Report:
             itemsize = np.dtype(DTYPES[dtype] if dtype else value.dtype).itemsize
             held[Role.GRADIENT.value] += layout.size_per_device * itemsize
             whole[Role.GRADIENT.value] += value.size * itemsize
+        for home in program.offload.gradients if program.offload else ():
+            where = host if home.layout.store == "host" else disk
+            where[Role.GRADIENT.value] += home.bytes_per_device
+            held[Role.GRADIENT.value] = max(0, held[Role.GRADIENT.value] - home.bytes_per_device)
+        roles = [role.value for role in Role if role in whole]
         replicated = [
             {"name": item.name, "bytes": item.value.nbytes, "reason": plan.reasons[item.value]}
             for item in program.fed
@@ -78,8 +91,10 @@ class Report:
             platform=plan.devices.platform,
             options={name: _plain(getattr(options, name)) for name in changed},
             roles={item.name: item.role.value for item in analysis.inputs},
-            bytes_per_device={role.value: held[role] for role in Role if role in held},
-            unsharded_bytes={role.value: whole[role] for role in Role if role in held},
+            bytes_per_device={role: held[role] for role in roles},
+            host_bytes={role: host[role] for role in roles if role in host},
+            disk_bytes={role: disk[role] for role in roles if role in disk},
+            unsharded_bytes={role: whole[role] for role in roles},
             temporary_bytes=temporary,
             peak_bytes=peak,
             collectives=collectives,
@@ -97,11 +112,13 @@ class Report:
     def __str__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
         lines = [f"{options} on {self.devices} {self.platform.upper()} device(s)", ""]
-        lines.append(f"{'':12}{'per device':>12}{'unsharded':>12}")
-        for role, size in self.bytes_per_device.items():
-            lines.append(
-                f"{role:12}{format_bytes(size):>12}{format_bytes(self.unsharded_bytes[role]):>12}"
-            )
+        columns = {"per device": self.bytes_per_device, "host": self.host_bytes}
+        columns |= {"disk": self.disk_bytes, "unsharded": self.unsharded_bytes}
+        columns = {title: sizes for title, sizes in columns.items() if sizes}
+        lines.append(" " * 12 + "".join(f"{title:>12}" for title in columns))
+        for role in self.bytes_per_device:
+            cells = (format_bytes(sizes.get(role, 0)) for sizes in columns.values())
+            lines.append(f"{role:12}" + "".join(f"{cell:>12}" for cell in cells))
         for name, size in (("temporaries", self.temporary_bytes), ("peak", self.peak_bytes)):
             if size is not None:
                 lines.append(f"{name:12}{format_bytes(size):>12}")
@@ -120,13 +137,6 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
     __repr__ = __str__
-
-
-def format_bytes(count: float) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
 
 
 def _plain(value: Any) -> Any:

@@ -10,8 +10,10 @@ from jax.experimental import multihost_utils
 
 from zerojax import distributed
 from zerojax.compiler.layout import Layout, pad
+from zerojax.disk.leaf import OnDisk
 from zerojax.distributed.arrays import is_key
 from zerojax.errors import StepError
+from zerojax.options import Disk
 from zerojax.padded import Leaf, Padded
 
 
@@ -50,12 +52,18 @@ def stored(leaf: Any) -> Any:
 
 def as_leaf(data: jax.Array, layout: Layout) -> Any:
     """The inverse of `stored`."""
+    if isinstance(layout.store, Disk):
+        return OnDisk.of(data, layout)
     return Padded(data, layout.shape) if layout.is_padded else data
 
 
 def is_placed(leaf: Any, layout: Layout) -> bool:
     """Whether `leaf` already lives as `layout` says."""
-    if not isinstance(leaf, jax.Array | Padded):
+    if isinstance(leaf, OnDisk):
+        mine = leaf.layout
+        same = (mine.store, mine.stored_shape) == (layout.store, layout.stored_shape)
+        return same and mine.sharding.is_equivalent_to(layout.sharding, leaf.ndim)
+    if not isinstance(leaf, jax.Array | Padded) or isinstance(layout.store, Disk):
         return False
     data = stored(leaf)
     return data.shape == layout.stored_shape and (
@@ -69,7 +77,11 @@ def place(leaf: Any, layout: Layout) -> Any:
 
     If the layout spans processes and the leaf does not, process 0's value is used.
     """
+    if layout.store:
+        return _offload(leaf, layout)
     sharding = layout.sharding
+    if isinstance(leaf, OnDisk):
+        leaf = Padded(leaf.data, leaf.shape)
     if not sharding.is_fully_addressable:
         data = stored(leaf)
         if isinstance(data, jax.Array) and not data.is_fully_addressable:
@@ -82,6 +94,15 @@ def place(leaf: Any, layout: Layout) -> Any:
             return as_leaf(_mover(layout)(data), layout)
         return from_host(np.asarray(leaf), layout)
     return jax.device_put(leaf, sharding, may_alias=False)
+
+
+def _offload(leaf: Any, layout: Layout) -> Any:
+    """By way of the devices, which reshard it. Waiting keeps them to one leaf at a time."""
+    resident = layout.on_device
+    data = stored(leaf if is_placed(leaf, resident) else place(leaf, resident))
+    if layout.store == "host":
+        data = jax.device_put(data, layout.sharding, may_alias=False).block_until_ready()
+    return as_leaf(data, layout)
 
 
 def from_host(array: Any, layout: Layout) -> Any:

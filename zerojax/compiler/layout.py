@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from zerojax.errors import ConfigError
-from zerojax.options import Options
+from zerojax.options import Options, Store
 from zerojax.topology import data_mesh
 
 _DATA_NAMES = ("replica", "data", "dp", "batch", "fsdp")
@@ -115,12 +115,14 @@ class Layout:
       shape: The user's shape.
       stored_shape: The same, or one dimension padded so that it divides over the devices.
       dim: The dimension that ZeRO shards, if any.
+      store: Where the shards are offloaded to, if they are.
     """
 
     shape: tuple[int, ...]
     stored_shape: tuple[int, ...]
     sharding: NamedSharding
     dim: int | None = None
+    store: Store | None = None
 
     @classmethod
     def of(
@@ -142,6 +144,16 @@ class Layout:
         large = math.prod(shape) >= Options.min_shard_size
         layers = (0,) if len(shape) > 2 else ()  # a stack that a scan will slice, most likely
         return cls.of(shape, choose_dim(shape, devices.shards, layers) if large else None, devices)
+
+    def kept_in(self, store: Store | None) -> "Layout":
+        """The same shards, in host memory, on disk, or for None on the devices."""
+        kind = "pinned_host" if store == "host" else None
+        sharding = NamedSharding(self.sharding.mesh, self.sharding.spec, memory_kind=kind)
+        return dataclasses.replace(self, sharding=sharding, store=store)
+
+    @property
+    def on_device(self) -> "Layout":
+        return self.kept_in(None) if self.store else self
 
     @property
     def is_padded(self) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
+from zerojax.compiler import homes, stores
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.classify import Role
 from zerojax.compiler.flow import Edge, Flow, Link
@@ -82,6 +83,10 @@ def make(analysis: Analysis, devices: Devices, options: Options, leaves: Sequenc
     for item, spec in specs.items():
         if spec is not None:  # dimensions that the user's own model axes have taken
             scanned[item.value.shape] |= {d for d, e in enumerate(_model(spec, devices)) if e}
+    offloaded = stores.choose(analysis, options, plan.is_large, leaves)
+    for value in offloaded:
+        if value.nbytes > homes.DISK_PIECE_BYTES * devices.shards:  # it is streamed by rows
+            cut[value.shape].add(0)
     for item in analysis.inputs:
         value, spec = item.value, specs[item]
         if item.role is Role.BATCH:
@@ -103,7 +108,8 @@ def make(analysis: Analysis, devices: Devices, options: Options, leaves: Sequenc
         if whole and plan.is_large(value) and devices.shards > 1:
             plan.reasons[value] = whole
         model = _model(spec or (), devices)
-        plan.layouts[value] = Layout.of(value.shape, None if whole else dim, devices, model)
+        layout = Layout.of(value.shape, None if whole else dim, devices, model)
+        plan.layouts[value] = layout.kept_in(offloaded[value]) if value in offloaded else layout
     return plan
 
 

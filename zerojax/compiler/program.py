@@ -2,12 +2,13 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler import collectives, plan, xla
 from zerojax.compiler.analysis import Analysis, Input
@@ -15,10 +16,21 @@ from zerojax.compiler.call import Call
 from zerojax.compiler.classify import Role
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.graph import Value
+from zerojax.compiler.homes import DiskHome
 from zerojax.compiler.layout import Devices, Layout, pad, trim
-from zerojax.compiler.passes import accumulate, fuse, guard, normalize, partition, precision, remat
+from zerojax.compiler.passes import (
+    accumulate,
+    fuse,
+    guard,
+    normalize,
+    offload,
+    partition,
+    precision,
+    remat,
+)
+from zerojax.disk.runner import Runner
 from zerojax.errors import StepError, ZeroJaxWarning
-from zerojax.options import DTYPES, Options
+from zerojax.options import DTYPES, Disk, Options
 
 
 class Program:
@@ -32,6 +44,7 @@ class Program:
       results: The layout of each of those.
       guard: Set if the step has state of its own.
       kernels: How many leaves each backend of a fused optimizer updates.
+      offload: Set if some of the inputs are in host memory or on disk.
     """
 
     def __init__(self, analysis: Analysis, call: Call, devices: Devices, options: Options) -> None:
@@ -53,19 +66,32 @@ class Program:
         gradients = [value for group in analysis.gradients for value in group]
         self.dims = partition.apply(graph, self.plan, gradients, scale)
         self._stored: dict[Value, Value] = {}  # padded twins of values, for the kernels to use
-        self.kernels = fuse.apply(graph, devices, self.plan.layouts, self._stored)
+        # The kernels want whole shards on the devices. What is streamed waits for the link anyway.
+        resident = {v: x for v, x in self.plan.layouts.items() if not x.store}
+        fusable = {} if options.offload_params else resident
+        self.kernels = fuse.apply(graph, devices, fusable, self._stored)
+        self.donated = [item for item in analysis.inputs if self._is_donated(item)]
+        self.offload: offload.Offload | None = None
+        if len(resident) < len(self.plan.layouts):
+            self.offload = offload.apply(analysis, self.plan, self.donated)
         self._choose_interface()
+
+    def _is_donated(self, item: Input) -> bool:
+        if not (self.options.donate and item.replaced and item.output is not None):
+            return False
+        # The old state is to outlive a disk that fails, unless that takes memory.
+        stores = (self.options.offload_optimizer, self.options.offload_params)
+        on_disk = isinstance(self.plan.layouts[item.value].store, Disk)
+        if on_disk or (
+            any(isinstance(x, Disk) for x in stores) and not self.plan.is_large(item.value)
+        ):
+            return False
+        return self.analysis.graph.outputs[item.output].dtype == item.value.dtype
 
     def _choose_interface(self) -> None:
         analysis, graph = self.analysis, self.analysis.graph
         outputs = graph.outputs[: len(graph.outputs) - (2 if self.guard else 0)]
         read = {value for op in graph.ops for value in op.reads}
-        self.donated = [
-            item
-            for item in analysis.inputs
-            if self.options.donate and item.replaced and item.output is not None
-            if outputs[item.output].dtype == item.value.dtype
-        ]
         kept = set(graph.inputs) - {item.value for item in self.donated}
         kept -= {item.value for item in analysis.inputs if item.leaf is None}
         self.computed = [i for i, value in enumerate(outputs) if value not in kept]
@@ -91,7 +117,10 @@ class Program:
 
     def _run(self, *arrays: Any) -> list[Any]:
         graph = self.analysis.graph
-        given = {item.value: trim(x, item.value.shape) for item, x in zip(self.fed, arrays)}
+        given = {
+            item.value: x if self.plan.layouts[item.value].store else trim(x, item.value.shape)
+            for item, x in zip(self.fed, arrays)
+        }
         own = arrays[len(self.fed) :]
         args = [given.get(item.value) for item in self.analysis.inputs]
         env = {
@@ -106,6 +135,8 @@ class Program:
         return results + outputs[len(outputs) - len(own) :]
 
     def _store(self, index: int, x: Any, layout: Layout) -> Any:
+        if layout.store:
+            return x
         item: Input | None = self._state.get(index)
         dim = self.plan.dims.get(item.value) if item else None
         if item and item.role is Role.PARAMETER and layout.dim is None and dim is not None:
@@ -127,15 +158,12 @@ class Program:
 
         jitted = jax.jit(
             zerojax_step,
-            out_shardings=[layout.sharding for layout in self.results + own_layouts],
+            out_shardings=[_shape(x, bool).sharding for x in self.results + own_layouts],
             donate_argnums=[i for i, item in enumerate(self.fed) if item in donated],
             keep_unused=True,
-            compiler_options=xla.compiler_options(devices) or None,
+            compiler_options=xla.compiler_options(devices, self.offload is not None) or None,
         )
-        shapes = [
-            jax.ShapeDtypeStruct(layout.stored_shape, value.dtype, sharding=layout.sharding)
-            for value, layout in zip(values, layouts)
-        ]
+        shapes = [_shape(layout, value.dtype) for value, layout in zip(values, layouts)]
         with jax.sharding.use_abstract_mesh(devices.mesh.abstract_mesh):
             traced = jitted.trace(*shapes)
             if isinstance(devices.mesh, AbstractMesh):
@@ -146,6 +174,34 @@ class Program:
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
         return self.lowered.compile()
+
+    @functools.cached_property
+    def executable(self) -> Callable[..., list[Any]]:
+        """`compiled`, taking and returning the leaves on disk in place of their tokens."""
+        if self.offload is None:
+            return self.compiled
+        homes, graph = self.offload.homes, self.analysis.graph
+
+        def on_disk(values: Sequence[Value]) -> dict[int, DiskHome]:
+            return {i: x for i, v in enumerate(values) if isinstance(x := homes.get(v), DiskHome)}
+
+        arguments = on_disk([item.value for item in self.fed])
+        if not arguments:
+            return self.compiled
+        results = on_disk([graph.outputs[i] for i in self.computed])
+        made = [*results.values(), *(x for x in self.offload.gradients if isinstance(x, DiskHome))]
+        return Runner(lambda: self.compiled, self.offload.traffic, arguments, results, made)
+
+
+def _shape(layout: Layout, dtype: Any) -> jax.ShapeDtypeStruct:
+    """What the executable takes or returns for a leaf."""
+    sharding = layout.sharding
+    if isinstance(layout.store, Disk):
+        return jax.ShapeDtypeStruct((), np.int32, sharding=NamedSharding(sharding.mesh, P()))
+    if layout.store and sharding.memory_kind is None:  # devices that are only compiled for drop it
+        mesh = sharding.mesh.abstract_mesh
+        sharding = NamedSharding(mesh, sharding.spec, memory_kind="pinned_host")
+    return jax.ShapeDtypeStruct(layout.stored_shape, dtype, sharding=sharding)
 
 
 def _random_state(analysis: Analysis, call: Call) -> set[Value]:

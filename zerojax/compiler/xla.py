@@ -6,9 +6,9 @@ from zerojax.compiler.layout import Devices
 from zerojax.compiler.passes.gather import BUCKET_BYTES
 
 
-def compiler_options(devices: Devices) -> dict[str, Any]:
+def compiler_options(devices: Devices, offloads: bool = False) -> dict[str, Any]:
     """Other backends refuse the GPU's options, and TPUs overlap collectives by default."""
-    if devices.platform != "gpu" or devices.mesh.size == 1:
+    if devices.platform != "gpu" or (devices.mesh.size == 1 and not offloads):
         return {}
     options: dict[str, Any] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,

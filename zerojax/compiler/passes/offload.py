@@ -1,0 +1,159 @@
+"""Keeps state in host memory or on disk, and moves it through the devices in bounded pieces.
+
+Takes a partitioned graph and a plan whose layouts name a store. An offloaded input or output becomes
+a handle (see `homes`). With `offload_params`, weights are fetched at their use (`offload_weights`)
+and gradients leave as they are made. All other work on handles is streamed (`offload_jobs`).
+"""
+
+import dataclasses
+from collections.abc import Collection
+
+import numpy as np
+
+from zerojax.compiler.analysis import Analysis, Input
+from zerojax.compiler.classify import Role
+from zerojax.compiler.graph import Edits, Graph, Op, Phase, Value, prune, redefine
+from zerojax.compiler.homes import DiskHome, Home, HostHome
+from zerojax.compiler.layout import Layout
+from zerojax.compiler.passes import offload_weights, partition
+from zerojax.compiler.passes.offload_jobs import STORE, Cones, stream
+from zerojax.compiler.passes.reduce import REDUCE
+from zerojax.compiler.plan import Plan
+from zerojax.compiler.trace import user_line
+from zerojax.disk.traffic import Traffic
+from zerojax.errors import StepError
+from zerojax.options import Disk
+
+
+@dataclasses.dataclass
+class Offload:
+    """What the pass has put where.
+
+    Attributes:
+      homes: Of each value that is a handle.
+      gradients: The homes of what only exists during the step.
+    """
+
+    plan: Plan
+    traffic: Traffic
+    homes: dict[Value, Home] = dataclasses.field(default_factory=dict)
+    gradients: list[Home] = dataclasses.field(default_factory=list)
+
+    def home(self, layout: Layout, dtype: np.dtype) -> Home:
+        if isinstance(layout.store, Disk):
+            return DiskHome(layout, dtype, layout.store, self.traffic)
+        return HostHome(layout, dtype)
+
+
+def apply(analysis: Analysis, plan: Plan, donated: Collection[Input]) -> Offload:
+    """The new value of an input that is `donated` is written over the old one."""
+    graph, options = analysis.graph, plan.options
+    offload = Offload(plan, Traffic(plan.devices.mesh))
+    homes = offload.homes
+    items = [item for item in analysis.inputs if plan.layouts[item.value].store]
+    _refuse_control_flow(graph, items)
+    for item in items:
+        homes[item.value] = offload.home(plan.layouts[item.value], item.value.dtype)
+    for item in items:
+        if item.replaced and item.output is not None:
+            new = graph.outputs[item.output]
+            home = offload.home(plan.layouts[item.value], new.dtype)
+            old = item.value if item in donated else None
+            graph.outputs[item.output] = _store_last(graph, new, old, home, homes)
+    inside: set[Value] = set()
+    # An evaluation has no update, and so no reason to hold a copy of all the weights.
+    at_use = not analysis.trains and (options.stage == 3 or plan.devices.count == 1)
+    if options.offload_params or at_use:
+        inside = {item.value for item in items if item.role is not Role.OPTIMIZER}
+        offload_weights.apply(graph, plan, homes, inside)
+        layouts = {i.value.shape: plan.layouts[i.value] for i in items if i.role is Role.PARAMETER}
+        _Spiller(offload, layouts).spill(graph)
+    returned = {item.value for item in items if not item.replaced and item.leaf is not None}
+    stream(graph, homes, inside, returned)
+    prune(graph)
+    return offload
+
+
+def _refuse_control_flow(graph: Graph, items: list[Input]) -> None:
+    state = {item.value: item for item in items if item.role is Role.OPTIMIZER}
+    for op in graph.ops:
+        if op.bodies and (read := [state[value] for value in op.reads if value in state]):
+            raise StepError(
+                f"{read[0].name} cannot be offloaded: the step updates it inside the `{op.name}` at "
+                f"{user_line(op)}, where all of it would be on the devices at once. Update outside "
+                "of it (microbatches= accumulates, and skip_nonfinite=True skips), or drop "
+                "offload_optimizer."
+            )
+
+
+def _store(value: Value, old: Value | None, home: Home, homes: dict[Value, Home]) -> Op:
+    """What `offload_jobs` makes a job of. Its result is the handle."""
+    op = Op(STORE, [value, *filter(None, [old])], [value.like()], phase=Phase.UPDATE)
+    homes[op.outs[0]] = home
+    return op
+
+
+def _store_last(
+    graph: Graph, value: Value, old: Value | None, home: Home, homes: dict[Value, Home]
+) -> Value:
+    graph.ops.append(_store(value, old, home, homes))
+    return graph.ops[-1].outs[0]
+
+
+@dataclasses.dataclass
+class _Spiller:
+    """Sends each gradient to its weight's store, from the place where it is made."""
+
+    offload: Offload
+    layouts: dict[tuple[int, ...], Layout]
+
+    def spill(self, graph: Graph) -> None:
+        homes, edits = self.offload.homes, Edits()
+        made = {out: op for op in graph.ops for out in op.outs}
+        stored = [op.ins[0] for op in graph.ops if op.name == STORE]
+        _, starts = Cones(graph, homes).of(stored)
+        for value in starts:
+            op = made.get(value)
+            if op is None or op.phase is not Phase.BACKWARD or value.shape not in self.layouts:
+                continue
+            home = self.offload.home(self.layouts[value.shape], value.dtype)
+            index = op.outs.index(value)
+            if op.params.get("microbatches") and index < op.params["carries"]:
+                self._accumulator(op, index, home, edits)
+            elif op.name == "scan" and index >= op.params["carries"] and home.has_rows:
+                self._stack(op, index, home, edits)
+            else:
+                # Named as a reduction, which is also work that backward must not run far ahead of.
+                send = op.beside(REDUCE, lambda x, h=home: h.store(None, x), [], [value])
+                send.ins = [redefine(op, value)]
+                edits.after(op, send)
+            homes[value] = home
+            self.offload.gradients.append(home)
+        edits.apply(graph)
+        for op in graph.ops:
+            if op.params.get("microbatches"):
+                self.spill(op.bodies[0])
+        partition._reduce_promptly(graph)
+
+    def _accumulator(self, loop: Op, index: int, home: Home, edits: Edits) -> None:
+        body, homes = loop.bodies[0], self.offload.homes
+        start = _store(loop.ins[index], None, home, homes)
+        edits.before(loop, start)
+        loop.ins[index], homes[body.inputs[index]] = start.outs[0], home
+        total = body.outputs[index]
+        body.outputs[index] = _store_last(body, total, body.inputs[index], home, homes)
+
+    def _stack(self, loop: Op, index: int, home: Home, edits: Edits) -> None:
+        """The scan carries the handle, and each iteration stores its own row."""
+        body, stack = loop.bodies[0], loop.outs.pop(index)
+        row = body.outputs.pop(index)
+        first, before, after = stack.like(), stack.like(), stack.like()
+        edits.before(loop, loop.beside("new_handle", home.new, [], [first]))
+
+        def send(handle: object, x: np.ndarray, position: object) -> object:
+            return home.store(handle, x[None], position)  # pyright: ignore[reportArgumentType]
+
+        ins = [before, row, offload_weights.position(loop)]
+        body.ops.append(loop.beside(offload_weights.MOVE, send, ins, [after]))
+        offload_weights.add_carry(loop, first, before, after, stack)
+        self.offload.homes.update(dict.fromkeys((first, before, after), home))

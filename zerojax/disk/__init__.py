@@ -1,0 +1,1 @@
+"""State that lives on disk: its file, its leaves, and what a running step reads and writes."""
