@@ -224,7 +224,7 @@ class Binding:
         return self._result([*outputs[:count], *placed, *given, *self._constants]), outputs[count:]
 
     def _spent(self, leaves: Sequence[Any]) -> set[int]:
-        """The donated leaves that are on the mesh in another layout, and nowhere else in the call."""
+        """The donated leaves that are on the mesh in another layout, and only once in the call."""
         holders = collections.Counter(map(_buffer, leaves))
         return {i for i in self._replaces_on_mesh if holders[_buffer(leaves[i])] == 1}
 

@@ -26,7 +26,7 @@ class Report:
       options: Those that differ from the defaults, and the stage.
       roles: The role of each array that the step takes, by name.
       bytes_per_device: By role. Gradients exist during the step only, among the temporaries.
-      host_bytes: By role, what is offloaded to host memory for each device, and is not in the above.
+      host_bytes: By role, what each device has offloaded to host memory, on top of the above.
       disk_bytes: The same for disk. A step also needs room for the new state beside the old.
       unsharded_bytes: By role, what one device would hold without ZeRO.
       temporary_bytes: XLA's working memory: activations, gradients and gathered weights. This and

@@ -15,12 +15,13 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler.layout import Layout, pad, trim
+from zerojax.disk.file import PIECE_BYTES
 from zerojax.disk.traffic import Traffic
 from zerojax.options import Disk
 
 # Of one array, on one device. A disk's queue holds many pieces, and a link wants long copies.
 HOST_PIECE_BYTES = 64 << 20
-DISK_PIECE_BYTES = 8 << 20
+DISK_PIECE_BYTES = PIECE_BYTES
 
 
 def take(x: Any, start: Any, rows: int | None) -> Any:

@@ -27,6 +27,7 @@ from zerojax.compiler.passes import (
     partition,
     precision,
     remat,
+    residuals,
 )
 from zerojax.disk.runner import Runner
 from zerojax.errors import StepError, ZeroJaxWarning
@@ -61,6 +62,8 @@ class Program:
             precision.apply(analysis, np.dtype(DTYPES[options.precision]), scale)
         if options.remat:
             remat.apply(graph, options, devices)
+        elif options.precision:
+            residuals.apply(graph)
         if options.microbatches > 1:
             accumulate.apply(analysis, options, devices.count)
         gradients = [value for group in analysis.gradients for value in group]

@@ -124,7 +124,7 @@ class _Stream:
         return self.homes[value].load(state[value], piece.start, piece.rows)
 
     def job(self, first: _Piece, loaded: Env, following: _Piece | None) -> Env:
-        """Runs a job whose first piece is `loaded`. Returns the first piece of the one `following`."""
+        """Runs a job whose first piece is `loaded`. Returns the piece `following`, loaded."""
         job, rows, last = first.job, first.rows, first
         state = self.pick(job.handles)
         for op in job.totals:
@@ -164,7 +164,7 @@ class _Stream:
     def _step(
         self, state: Env, loaded: Env, piece: _Piece, following: _Piece | None
     ) -> tuple[Env, Env]:
-        """Computes `piece` from what was `loaded`, and swaps its results for the one `following`."""
+        """Computes `piece` from what was `loaded`, and swaps its results for `following`."""
         state, loaded = _tie((state, loaded))
         job, values = piece.job, self._compute(loaded, piece)
         for value, out in job.copies:

@@ -24,6 +24,7 @@ from zerojax.options import Disk
 from zerojax.units import format_bytes
 
 PAGE = 4096  # direct I/O moves whole pages, from and to memory that starts on one
+PIECE_BYTES = 8 << 20  # of one array, that a step reads or writes at a time
 _FILES: "weakref.WeakValueDictionary[Disk, File]" = weakref.WeakValueDictionary()
 
 

@@ -6,11 +6,9 @@ import jax
 import numpy as np
 
 from zerojax.compiler.layout import Layout
-from zerojax.disk.file import Extent, File, failure, file_for
+from zerojax.disk.file import PIECE_BYTES, Extent, File, failure, file_for
 from zerojax.options import Disk
 from zerojax.padded import Leaf
-
-_CHUNK = 16 << 20  # written at a time, so that no shard is copied whole
 
 
 class OnDisk(Leaf):
@@ -36,7 +34,7 @@ class OnDisk(Leaf):
             leaf = cls(file, layout, data.dtype)
             for shard in data.addressable_shards:
                 values, extent = np.asarray(shard.data).reshape(-1), leaf.extents[shard.device]
-                step = _CHUNK // values.itemsize
+                step = PIECE_BYTES // values.itemsize
                 for start in range(0, values.size, step):
                     extent.write(start * values.itemsize, values[start : start + step]).wait()
         except OSError as error:

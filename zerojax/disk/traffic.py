@@ -129,7 +129,7 @@ class Traffic:
             self._errors.append((disk, error.with_traceback(None)))
 
     def read(self, array: Any, device: int, start: int, shape: tuple[int, ...]) -> np.ndarray:
-        """The rows from `start` on of a device's shard of `array`, which has a dtype and a layout."""
+        """Rows from `start` on of a device's shard of `array`, which has a dtype and a layout."""
         lane, row = self._lanes[device], math.prod(shape[1:]) * array.dtype.itemsize
         if not self._errors:
             with self._noting(array.layout.store), lane.lock:

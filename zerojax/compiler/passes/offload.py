@@ -1,18 +1,20 @@
 """Keeps state in host memory or on disk, and moves it through the devices in bounded pieces.
 
-Takes a partitioned graph and a plan whose layouts name a store. An offloaded input or output becomes
+Takes a partitioned graph and a plan whose layouts name stores. An offloaded input or output becomes
 a handle (see `homes`). With `offload_params`, weights are fetched at their use (`offload_weights`)
 and gradients leave as they are made. All other work on handles is streamed (`offload_jobs`).
 """
 
 import dataclasses
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
+from jax import lax
 
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.classify import Role
-from zerojax.compiler.graph import Edits, Graph, Op, Phase, Value, prune, redefine
+from zerojax.compiler.graph import Edits, Graph, Op, Phase, Value, prune, redefine, walk
 from zerojax.compiler.homes import DiskHome, Home, HostHome
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.passes import offload_weights, partition
@@ -51,7 +53,7 @@ def apply(analysis: Analysis, plan: Plan, donated: Collection[Input]) -> Offload
     offload = Offload(plan, Traffic(plan.devices.mesh))
     homes = offload.homes
     items = [item for item in analysis.inputs if plan.layouts[item.value].store]
-    _refuse_control_flow(graph, items)
+    _open_branches(graph, {item.value: item for item in items if item.role is Role.OPTIMIZER})
     for item in items:
         homes[item.value] = offload.home(plan.layouts[item.value], item.value.dtype)
     for item in items:
@@ -74,16 +76,28 @@ def apply(analysis: Analysis, plan: Plan, donated: Collection[Input]) -> Offload
     return offload
 
 
-def _refuse_control_flow(graph: Graph, items: list[Input]) -> None:
-    state = {item.value: item for item in items if item.role is Role.OPTIMIZER}
-    for op in graph.ops:
-        if op.bodies and (read := [state[value] for value in op.reads if value in state]):
+def _open_branches(graph: Graph, state: dict[Value, Input]) -> None:
+    """An update in a branch, as in `optax.MultiSteps`, is always computed and then selected."""
+
+    def select(index: Any, *cases: Any) -> Any:
+        return lax.select_n(index, *cases)
+
+    def opened(op: Op) -> list[Op]:
+        read = [state[value] for value in op.reads if value in state] if op.bodies else []
+        if not read:
+            return [op]
+        if op.name != "cond" or any(x.effectful or x.name == "while" for x in walk([op])):
             raise StepError(
-                f"{read[0].name} cannot be offloaded: the step updates it inside the `{op.name}` at "
-                f"{user_line(op)}, where all of it would be on the devices at once. Update outside "
-                "of it (microbatches= accumulates, and skip_nonfinite=True skips), or drop "
-                "offload_optimizer."
+                f"{read[0].name} cannot be offloaded: the step updates it inside the `{op.name}` "
+                f"at {user_line(op)}, where all of it would be on the devices at once. Update "
+                "outside of that (microbatches= accumulates), or drop offload_optimizer."
             )
+        ops = [new for body in op.bodies for inner in body.ops for new in opened(inner)]
+        for out, *cases in zip(op.outs, *(body.outputs for body in op.bodies)):
+            ops.append(op.beside("select_n", select, [op.ins[0], *cases], [out]))
+        return ops
+
+    graph.ops = [new for op in graph.ops for new in opened(op)]
 
 
 def _store(value: Value, old: Value | None, home: Home, homes: dict[Value, Home]) -> Op:
@@ -150,8 +164,8 @@ class _Spiller:
         first, before, after = stack.like(), stack.like(), stack.like()
         edits.before(loop, loop.beside("new_handle", home.new, [], [first]))
 
-        def send(handle: object, x: np.ndarray, position: object) -> object:
-            return home.store(handle, x[None], position)  # pyright: ignore[reportArgumentType]
+        def send(handle: Any, x: Any, position: Any) -> Any:
+            return home.store(handle, x[None], position)
 
         ins = [before, row, offload_weights.position(loop)]
         body.ops.append(loop.beside(offload_weights.MOVE, send, ins, [after]))

@@ -1,8 +1,8 @@
 """Turns the work on offloaded arrays into jobs that `stream` runs piece by piece, and orders them.
 
 Whatever is computed elementwise from an offloaded array never exists whole, unless other work needs
-it so. Each job computes it anew from the arrays it comes from: an optimizer that takes a norm of its
-update reads its state twice. The job that overwrites an array comes after all that read it.
+it so. Each job computes it anew from the arrays it comes from: an optimizer that takes its update's
+norm reads its state twice. The job that overwrites an array comes after all that read it.
 """
 
 import collections
