@@ -81,10 +81,14 @@ class Home(abc.ABC):
     def _store(self, handle: Any, x: jax.Array, start: Any) -> Any: ...
 
 
+@dataclasses.dataclass(eq=False)
 class HostHome(Home):
+    number: int
+
     def new(self) -> Any:
-        zeros = self.pin(jnp.zeros(self.layout.stored_shape, self.dtype))
-        return jax.device_put(zeros, jax.memory.Space.Host)
+        # XLA only allocates this. Equal ones it would allocate once, and then copy on the host.
+        filled = jnp.full(self.layout.stored_shape, self.number % 127, self.dtype)
+        return jax.device_put(self.pin(filled), jax.memory.Space.Host)
 
     def _load(self, handle: Any, start: Any, rows: int | None) -> jax.Array:
         return self.pin(jax.device_put(take(handle, start, rows), jax.memory.Space.Device))

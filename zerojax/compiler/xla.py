@@ -14,6 +14,9 @@ def compiler_options(devices: Devices, offloads: bool = False) -> dict[str, Any]
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_enable_highest_priority_async_stream": True,
     }
+    if offloads:
+        # It counts temporaries on the host as the device's, and takes minutes to save nothing.
+        options["xla_disable_hlo_passes"] = "rematerialization"
     for collective in ("all_gather", "reduce_scatter", "all_reduce"):
         # Merged any further, the first layer would wait for the weights of the last.
         options[f"xla_gpu_{collective}_combine_threshold_bytes"] = BUCKET_BYTES

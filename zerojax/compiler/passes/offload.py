@@ -6,7 +6,8 @@ and gradients leave as they are made. All other work on handles is streamed (`of
 """
 
 import dataclasses
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,13 @@ from zerojax.compiler.homes import DiskHome, Home, HostHome
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.passes import offload_weights, partition
 from zerojax.compiler.passes.offload_jobs import STORE, Cones, stream
-from zerojax.compiler.passes.reduce import REDUCE
 from zerojax.compiler.plan import Plan
 from zerojax.compiler.trace import user_line
 from zerojax.disk.traffic import Traffic
 from zerojax.errors import StepError
 from zerojax.options import Disk
+
+_SEND = "send_gradient"
 
 
 @dataclasses.dataclass
@@ -40,11 +42,12 @@ class Offload:
     traffic: Traffic
     homes: dict[Value, Home] = dataclasses.field(default_factory=dict)
     gradients: list[Home] = dataclasses.field(default_factory=list)
+    _numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def home(self, layout: Layout, dtype: np.dtype) -> Home:
         if isinstance(layout.store, Disk):
             return DiskHome(layout, dtype, layout.store, self.traffic)
-        return HostHome(layout, dtype)
+        return HostHome(layout, dtype, next(self._numbers))
 
 
 def apply(analysis: Analysis, plan: Plan, donated: Collection[Input]) -> Offload:
@@ -137,8 +140,7 @@ class _Spiller:
             elif op.name == "scan" and index >= op.params["carries"] and home.has_rows:
                 self._stack(op, index, home, edits)
             else:
-                # Named as a reduction, which is also work that backward must not run far ahead of.
-                send = op.beside(REDUCE, lambda x, h=home: h.store(None, x), [], [value])
+                send = op.beside(_SEND, lambda x, h=home: h.store(None, x), [], [value])
                 send.ins = [redefine(op, value)]
                 edits.after(op, send)
             homes[value] = home
@@ -147,7 +149,7 @@ class _Spiller:
         for op in graph.ops:
             if op.params.get("microbatches"):
                 self.spill(op.bodies[0])
-        partition._reduce_promptly(graph)
+        partition.reduce_promptly(graph, _SEND)
 
     def _accumulator(self, loop: Op, index: int, home: Home, edits: Edits) -> None:
         body, homes = loop.bodies[0], self.offload.homes
