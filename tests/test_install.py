@@ -22,7 +22,8 @@ def test_the_bench_runs_from_an_installed_copy(source, tmp_path):
         pip("wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT)
         [requirement] = tmp_path.glob("*.whl")
     pip("install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", requirement)
-    program = "import runpy, zerojax; print(zerojax.__file__); runpy.run_module('zerojax.bench', run_name='__main__')"
+    program = "import runpy, zerojax; print(zerojax.__file__)\n"
+    program += "runpy.run_module('zerojax.bench', run_name='__main__')"
     small = ["--gin_param", "GPTConfig.layers=1", "--gin_param", "Bench.steps=3"]
     where, row = subprocess.run(
         [sys.executable, "-c", program, "gpt2_tiny", "stage3", "--json", *small],

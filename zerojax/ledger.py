@@ -141,7 +141,7 @@ class Ledger:
         if self._pending is None or not self._pending[0][1].is_ready():
             return
         (arrays, checked), self._pending = self._pending, None
-        counts = dict(zip(COUNTS, jax.device_get(arrays[1]).tolist()))
+        counts: dict[str, int] = dict(zip(COUNTS, jax.device_get(arrays[1]).tolist()))
         if counts["skipped_steps"] == self._reported:
             return
         newly, self._reported = counts["skipped_steps"] - self._reported, counts["skipped_steps"]

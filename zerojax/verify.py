@@ -84,9 +84,9 @@ def verify(
     worst = max(errors, key=errors.__getitem__, default="nothing")
     if errors.get(worst, 0) > tolerance:
         raise StepError(
-            f"The wrapped step differs from the plain one: {worst} is off by {errors[worst]:.0%} of "
-            f"its change, where rounding explains {tolerance:.0%}. Try stage=0 and microbatches=1 to "
-            "narrow it down, and report it with the output of step.report()."
+            f"The wrapped step differs from the plain one: {worst} is off by {errors[worst]:.0%} "
+            f"of its change, where rounding explains {tolerance:.0%}. Try stage=0 and "
+            "microbatches=1 to narrow it down, and report it with the output of step.report()."
         )
     return Verification(errors.get(worst, 0.0), worst, tolerance)
 

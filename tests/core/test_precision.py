@@ -289,7 +289,7 @@ def test_without_precision_the_step_behaves_as_written():
             lambda p, b: mse(p, b) + jnp.sqrt(0 * p["w2"]).sum(),
             batch,
             {"precision": "bf16", "max_consecutive_skips": 4},
-            r"last 4 updates .* of state\.params\['w2'\] was not finite\. The forward pass was finite",
+            r"last 4 updates .*params\['w2'\] was not finite\. The forward pass was finite",
         ),
         (
             mse,

@@ -43,7 +43,7 @@ def embedding_job(vocab, width, rows):
 
 @pytest.mark.parametrize("devices", [5, 7])
 def test_gpt2s_embedding_is_padded_and_really_sharded(devices):
-    model, ids, step, make = embedding_job(50257, 768, devices)
+    _, ids, step, make = embedding_job(50257, 768, devices)
     state, loss = zerojax.wrap(step, mesh=steps.mesh(devices), stage=3)(jax.jit(make)(), ids)
     expected, expected_loss = jax.jit(lambda: step(make(), ids))()
 

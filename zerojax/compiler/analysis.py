@@ -14,6 +14,7 @@ from zerojax.compiler.flow import Flow
 from zerojax.compiler.graph import CAST, PRODUCTS, Graph, Phase, Value
 from zerojax.compiler.pairing import pair
 from zerojax.compiler.staging import Staged, Stager
+from zerojax.compiler.trace import hides_a_gradient
 from zerojax.errors import StepError
 from zerojax.options import Options
 
@@ -124,7 +125,7 @@ def analyse(stager: Stager, options: Options, processes: int) -> Analysis:
     if options.precision and (promoted := _half_precision_state(draft, options)):
         draft = _with_masters(draft, promoted)
     state = {item.leaf for item in draft.inputs if item.output is not None}
-    told = both_spellings(stager.fn, options.batch_argnums or ())
+    told = both_spellings(stager.fn, options.batch_argnums)
     found = []
     if options.batch_argnums != ():
         trained = draft.surely_trained()
@@ -162,7 +163,25 @@ def analyse(stager: Stager, options: Options, processes: int) -> Analysis:
         shapes = {item.value.shape for item in draft.trained}
         gradients = [kept for some in gradients if (kept := [g for g in some if g.shape in shapes])]
     trains = any(op.phase is Phase.BACKWARD for op in draft.flow.ops)
+    if not trains:
+        _require_no_gradient_options(draft, options)
     return Analysis(draft.staged, draft.inputs, gradients, trains, obstacle, guess.plain)
+
+
+def _require_no_gradient_options(draft: _Draft, options: Options) -> None:
+    """An evaluation may share the options of training. An update that we cannot see may not."""
+    hidden = any(map(hides_a_gradient, draft.flow.ops))
+    if hidden and (options.skips or options.precision or options.clip_norm or options.remat):
+        raise StepError(
+            "The step takes the gradient inside jax.shard_map, where precision, "
+            "clip_norm and remat cannot reach it. Remove the shard_map: wrap shards the step."
+        )
+    updated = [i for i in draft.inputs if i.role is Role.PARAMETER and len(i.value.shape) > 1]
+    if options.clip_norm and updated:
+        raise StepError(
+            f"The step updates {updated[0].name} without jax.grad or its like, so clip_norm has no "
+            "gradient to clip. Drop clip_norm, and clip inside the step."
+        )
 
 
 def _assign_roles(draft: _Draft) -> None:

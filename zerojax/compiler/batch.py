@@ -42,8 +42,8 @@ class Guess:
 def guesses(
     stager: Stager,
     staged: Staged,
-    state: Collection[int],
-    trained: Collection[int],
+    state: Collection[int | None],
+    trained: Collection[int | None],
     told: Collection,
 ) -> list[Guess]:
     """What the batch may be, likeliest first.

@@ -121,9 +121,9 @@ def parameter_names(fn: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def both_spellings(fn: Callable[..., Any], arguments: Sequence[int | str]) -> set[int | str]:
+def both_spellings(fn: Callable[..., Any], arguments: Any) -> set[int | str]:
     """`arguments`, each by position and by name, as a call may pass it either way."""
-    spellings = set(arguments)
+    spellings = set(arguments or ())
     for position, name in enumerate(parameter_names(fn)):
         if position in spellings or name in spellings:
             spellings |= {position, name}
@@ -133,12 +133,12 @@ def both_spellings(fn: Callable[..., Any], arguments: Sequence[int | str]) -> se
 class Flattener:
     """Makes the `Call`s of one function, and remembers what is slow to find out."""
 
-    def __init__(self, fn: Callable[..., Any], static: Sequence[int | str] = ()) -> None:
+    def __init__(self, fn: Callable[..., Any], static: Any = ()) -> None:
         self._static = both_spellings(fn, static)
         self._objects: Any = None  # set once a call has held NNX objects
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], search: bool = True) -> Call:
-        """Without `search`, NNX objects are only looked for if an earlier call held some."""
+        """Without `search`, it looks for NNX objects only if an earlier call held some."""
         if self._static:
             args = tuple(Static(a) if i in self._static else a for i, a in enumerate(args))
             kwargs = {k: Static(a) if k in self._static else a for k, a in kwargs.items()}
@@ -161,6 +161,6 @@ def require_hashable(leaf: Any, name: Callable[[], str]) -> None:
     except TypeError:
         kind = type(leaf.value if isinstance(leaf, Static) else leaf).__name__
         raise StepError(
-            f"{name()} is neither an array of numbers nor hashable (it is a {kind}). Leave it out of "
-            "the call, bind it with functools.partial before wrapping, or make it a frozen class."
+            f"{name()} is neither an array of numbers nor hashable (it is a {kind}). Leave it out "
+            "of the call, bind it with functools.partial before wrapping, or make it hashable."
         ) from None

@@ -38,7 +38,7 @@ def extract(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[An
 
 
 def detach(tree: Any) -> tuple[Any, Callable[[Any], Any] | None]:
-    """The arrays of a tree that holds NNX objects, and how to rebuild it with its sharing intact."""
+    """The arrays of a tree that holds NNX objects, and how to rebuild it, sharing included."""
     if not extract((tree,), {})[1]:
         return tree, None
     graphdef, state = nnx.split(tree, graph=True)

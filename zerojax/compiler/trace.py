@@ -39,11 +39,25 @@ def trace(
     return _graph(jaxpr, [], _Context(source_info_util.new_name_stack(), Phase.PLAIN, None))
 
 
+def hides_a_gradient(op: Op) -> bool:
+    """Whether `op` is opaque, as a `shard_map` is, and has a whole backward pass inside."""
+
+    def search(params: dict[str, Any]) -> bool:
+        return any(
+            "transpose" in _compat.transforms(eqn.source_info.name_stack) or search(eqn.params)
+            for jaxpr in core.jaxprs_in_params(params)
+            for eqn in jaxpr.eqns
+        )
+
+    return op.name == "shard_map" and op.phase is Phase.PLAIN and search(op.params)
+
+
 def user_line(op: Op) -> str:
     """Where the user wrote `op`, as `file:line`."""
     traceback = op.source and op.source.traceback
     frames = traceback.frames if traceback else []
-    for libraries in (_LIBRARIES, _JAX):  # the user's own code may be an installed package
+    # The second round is for user code that is itself an installed package.
+    for libraries in (_LIBRARIES, (_JAX, os.path.dirname(__file__))):
         for frame in frames:
             if not frame.file_name.startswith(libraries):
                 return f"{frame.file_name}:{frame.line_num}"
@@ -81,6 +95,14 @@ def _binder(primitive: Any) -> Callable[..., Any]:
         return list(results) if primitive.multiple_results else results
 
     return bind
+
+
+def _bind_under_own_mesh(bind: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **params: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(params["mesh"].abstract_mesh):
+            return bind(*args, **params)
+
+    return run
 
 
 def _value(var: Any) -> Value:
@@ -167,6 +189,8 @@ def _describe(eqn: Any, op: Op, context: _Context) -> None:
         op.fn, op.params = _binder(eqn.primitive), dict(params)
         if op.name == "cond":
             op.name = "platform_dependent"
+        elif op.name == "shard_map":
+            op.fn = _bind_under_own_mesh(op.fn)
         elif op.name in _KEEP_ZERO:
             op.outs[0].zero = op.ins[0].zero
         if op.name != "sharding_constraint":

@@ -165,7 +165,7 @@ class _Study:
         for op in self.statistics():
             _refuse(
                 op,
-                "reduces over the batch, and work on the rows then needs its result, as in BatchNorm",
+                "reduces over the batch, and work on rows needs the result, as in BatchNorm",
                 ", or pass microbatch_statistics=True to take it over each micro-batch",
             )
 

@@ -226,7 +226,7 @@ class _Lookahead:
     def start(
         self, gather: Callable[[Op, Value, Value], Op], prologue: list[Op]
     ) -> dict[Value, Value]:
-        """Gathers the first iteration's weights in `prologue`. Returns them as the body sees them."""
+        """Gathers the first iteration's weights in `prologue`. Returns the body's carries."""
         first = self.order.size - 1 if self.loop.params["reverse"] else 0
         shards, views = self._shards_at(constant(first, np.int32))
         gathers = [gather(self.loop, shard, like) for shard, like in zip(shards, self.weights)]

@@ -98,7 +98,7 @@ class Loop:
     def _add(self, op: Op) -> None:
         consts = [v for inner in walk([op]) for v in inner.ins if v.const is not None]
         for value in (*op.reads, *consts):
-            if value.active and value not in self._renamed:
+            if value.axis is not None and value not in self._renamed:
                 self._renamed[value] = piece = self._shrunk(value)
                 take = functools.partial(_take, axis=value.axis, cuts=(self.devices, self._count))
                 self._body.append(op.beside("microbatch", take, [value, self._index], [piece]))

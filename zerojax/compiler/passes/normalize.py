@@ -51,7 +51,8 @@ def _pair_rows(op: Op, flow: Flow, edits: Edits) -> None:
     )
     dims, joined = getattr(numbers, indexed), flow.producer(indices)
     if (
-        operand.axis not in getattr(numbers, dropped)
+        operand.axis is None
+        or operand.axis not in getattr(numbers, dropped)
         or operand.axis not in dims
         or indices.axis is None
         or numbers.operand_batching_dims

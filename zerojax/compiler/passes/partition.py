@@ -11,14 +11,10 @@ from zerojax.compiler.graph import (
     Edits,
     Graph,
     Op,
-    Phase,
     Value,
-    barrier,
     redefine,
-    sort,
-    substitute,
 )
-from zerojax.compiler.passes import gather, reduce
+from zerojax.compiler.passes import gather, order, reduce
 from zerojax.compiler.passes.guard import NORMS
 from zerojax.compiler.plan import SHARDED_FROM, Dims, Plan
 
@@ -26,51 +22,18 @@ from zerojax.compiler.plan import SHARDED_FROM, Dims, Plan
 def apply(graph: Graph, plan: Plan, gradients: Collection[Value], scale: Value | None) -> Dims:
     """Returns the dimension along which each large value is sharded."""
     dims = plan.spread(Flow(graph))
+    if plan.devices.count > 1:
+        reduce.apply(graph, plan, dims, scale)
+    for body in graph.graphs():
+        order.finish_each_checkpoint(body)
     if plan.devices.count == 1:
         return dims
-    reduce.apply(graph, plan, dims, scale)
     gather.apply(graph, plan, dims)
     if plan.options.stage >= SHARDED_FROM[Role.GRADIENT]:
         for body in graph.graphs():
-            _reduce_promptly(body)
+            order.reduce_promptly(body)
     _pin(graph, plan, dims, set(gradients))
     return dims
-
-
-def _reduce_promptly(graph: Graph) -> None:
-    """Makes backward wait for the reductions it started a bucket ago.
-
-    XLA is otherwise free to put them all off until the end, and to hold every gradient whole.
-    """
-    sizes = [op.outs[0].nbytes for op in graph.ops if op.name == reduce.REDUCE]
-    limit = min(gather.BUCKET_BYTES, max(sizes, default=0))
-    started: list[Value] = []
-    due: list[Value] = []
-    renamed: dict[Value, Value] = {}
-    edits, cotangents, totals = Edits(), set(), set()
-    for op in graph.ops:
-        if any(out.active for out in op.outs) and not totals.isdisjoint(op.reads):
-            due, started = [], []  # work that needs a total cannot also come before its barrier
-        if not totals.isdisjoint(op.reads):
-            totals.update(out for out in op.outs if not out.active)
-        if op.name == reduce.REDUCE:
-            totals.update(op.outs)
-            started.append(op.outs[0])
-        elif op.name in PRODUCTS and sum(value.nbytes for value in started) >= max(limit, 1):
-            anchor = next((i for i, value in enumerate(op.ins) if value in cotangents), None)
-            if anchor is not None:
-                if due:
-                    tie = barrier(op, [op.ins[anchor], *due], gather.TIE)
-                    op.ins[anchor] = tie.outs[0]
-                    renamed.update(zip(due, tie.outs[1:]))
-                    edits.before(op, tie)
-                due, started = started, []
-        if op.phase is Phase.BACKWARD:
-            cotangents.update(out for out in op.outs if out.active)
-    substitute(graph.ops, renamed)
-    graph.outputs = [renamed.get(value, value) for value in graph.outputs]
-    edits.apply(graph)
-    sort(graph)
 
 
 def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:

@@ -20,6 +20,7 @@ from zerojax.compiler.graph import Graph, Op, Phase, Value, cast, prune
 from zerojax.compiler.plan import Dims, Plan
 from zerojax.options import DTYPES
 
+LOCAL_SUM = "local_sum"
 REDUCE = "reduce_gradient"
 
 
@@ -88,7 +89,7 @@ class _Rewriter:
             axes=tuple(value.axis for value in op.ins),
             devices=self.plan.devices,
         )
-        return op.beside("local_sum", fn, op.ins, [self._stack(op.outs[0])])
+        return op.beside(LOCAL_SUM, fn, op.ins, [self._stack(op.outs[0])])
 
     def _linear(self, op: Op, parts: dict[Value, Value]) -> Op:
         axes = tuple(0 if value in parts else None for value in op.ins)

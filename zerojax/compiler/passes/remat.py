@@ -8,6 +8,7 @@ into backward, so every value, dropout masks included, is computed as it was.
 import functools
 import itertools
 from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,6 +27,7 @@ from zerojax.compiler.graph import (
     barrier,
     clone,
     prune,
+    redefine,
     substitute,
     walk,
 )
@@ -52,6 +54,9 @@ class _Store:
 
     def __init__(self, options: Options, devices: Devices) -> None:
         self._options, self._devices = options, devices
+        # The share of a saved value that each device holds. The host's is not quite free either.
+        shares = {"device": 1, "host": 1 / 32, "partitioned": devices.count / devices.mesh.size}
+        self.cost: float = shares[options.saved_activations]
 
     def kept(self, ops: list[Op]) -> set[Value]:
         """The results of `ops` that are saved rather than recomputed."""
@@ -86,7 +91,7 @@ class _Store:
         return jax.lax.with_sharding_constraint(x, NamedSharding(devices.mesh, P(*spec)))
 
 
-def _to(space: jax.memory.Space) -> Callable[..., jax.Array]:
+def _to(space: Any) -> Callable[..., jax.Array]:
     return lambda x: jax.device_put(x, space)
 
 
@@ -158,13 +163,13 @@ def _unrolled(graph: Graph, store: _Store) -> None:
     first_reader = {value: op for op in reversed(backward) for value in op.reads}
     order = {op: i for i, op in enumerate(graph.ops)}
     kept = store.kept(forward) | {out for op in forward if op.bodies for out in op.outs}
-    starts, saved = _cut(forward, first_reader.keys() - kept)
+    starts, saved = _cut(forward, first_reader.keys() - kept, store.cost)
     saved |= kept
-    edits, replaced, stored = Edits(), {}, {}
+    edits, replaced = Edits(), {}
+    stored = _put_away(forward, saved, store, edits)
     cotangents = [
         (op, out) for op in backward for out in op.outs if out.active and op.phase is Phase.BACKWARD
     ]
-    made_by = {out: op for op in forward for out in op.outs}
     # The last segment is needed as soon as backward starts, so recomputing it would save nothing.
     for start, end in itertools.pairwise(starts):
         segment = forward[start:end]
@@ -173,11 +178,6 @@ def _unrolled(graph: Graph, store: _Store) -> None:
             continue
         reader = min((first_reader[value] for value in residuals), key=order.__getitem__)
         chosen, sources = needed_for(segment, residuals, saved)
-        for value in sources:
-            if value in made_by and value not in stored:
-                puts: list[Op] = []
-                stored[value] = store.put(made_by[value], value, puts)
-                edits.after(made_by[value], *puts)
         # The barrier keeps XLA from reusing forward's values, and from recomputing them early.
         earlier = [out for op, out in cotangents if order[op] < order[reader]]
         own = [value for value in reader.ins if value in earlier]
@@ -204,10 +204,33 @@ def _unrolled(graph: Graph, store: _Store) -> None:
     edits.apply(graph)
 
 
+def _put_away(
+    forward: list[Op], saved: set[Value], store: _Store, edits: Edits
+) -> dict[Value, Value]:
+    """The stored form of each saved value."""
+    stored: dict[Value, Value] = {}
+    for op in forward:
+        for value in [out for out in op.outs if out in saved]:
+            puts: list[Op] = []
+            copy = store.put(op, value, puts)
+            if puts and stored:
+                # One copy ends before the next begins, or XLA would put them all off until backward.
+                previous = next(reversed(stored))
+                wait = barrier(op, [redefine(op, value), stored[previous]])
+                wait.outs[0], stored[previous] = value, wait.outs[1]
+                puts.insert(0, wait)
+            if puts:
+                stored[value] = copy
+                edits.after(op, *puts)
+    return stored
+
+
 _REACH = 64  # how many operations on may hold the next reader of a cotangent
 
 
-def _cut(forward: list[Op], residuals: Collection[Value]) -> tuple[list[int], set[Value]]:
+def _cut(
+    forward: list[Op], residuals: Collection[Value], cost: float
+) -> tuple[list[int], set[Value]]:
     """Where each segment starts, and the values that are alive across those places."""
     born = {out: i for i, op in enumerate(forward) for out in op.outs}
     last = {value: i for i, op in enumerate(forward) for value in op.reads if value in born}
@@ -229,11 +252,11 @@ def _cut(forward: list[Op], residuals: Collection[Value]) -> tuple[list[int], se
         return starts
 
     def peak(starts: list[int]) -> float:
-        return alive[starts].sum() + np.diff(held[[*starts, len(forward)]]).max()
+        return cost * alive[starts].sum() + np.diff(held[[*starts, len(forward)]]).max()
 
     if not held[-1]:
         return [0], set()
-    budgets = held[-1] / np.geomspace(2, max(4, len(forward) // 8), 48)
+    budgets = held[-1] / np.geomspace(2, max(4, len(forward) // 4), 48)
     starts = min(map(cuts_within, budgets), key=peak)
     crossing = np.searchsorted(starts, np.arange(len(forward)), side="right")
     return starts, {value for value, end in last.items() if crossing[born[value]] != crossing[end]}
