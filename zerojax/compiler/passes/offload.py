@@ -18,15 +18,14 @@ from zerojax.compiler.classify import Role
 from zerojax.compiler.graph import Edits, Graph, Op, Phase, Value, prune, redefine, walk
 from zerojax.compiler.homes import DiskHome, Home, HostHome
 from zerojax.compiler.layout import Layout
-from zerojax.compiler.passes import offload_weights, partition
+from zerojax.compiler.passes import offload_weights, order
 from zerojax.compiler.passes.offload_jobs import STORE, Cones, stream
+from zerojax.compiler.passes.reduce import REDUCE
 from zerojax.compiler.plan import Plan
 from zerojax.compiler.trace import user_line
 from zerojax.disk.traffic import Traffic
 from zerojax.errors import StepError
 from zerojax.options import Disk
-
-_SEND = "send_gradient"
 
 
 @dataclasses.dataclass
@@ -140,7 +139,8 @@ class _Spiller:
             elif op.name == "scan" and index >= op.params["carries"] and home.has_rows:
                 self._stack(op, index, home, edits)
             else:
-                send = op.beside(_SEND, lambda x, h=home: h.store(None, x), [], [value])
+                # Named as a reduction: backward must not run far ahead of this either.
+                send = op.beside(REDUCE, lambda x, h=home: h.store(None, x), [], [value])
                 send.ins = [redefine(op, value)]
                 edits.after(op, send)
             homes[value] = home
@@ -149,7 +149,7 @@ class _Spiller:
         for op in graph.ops:
             if op.params.get("microbatches"):
                 self.spill(op.bodies[0])
-        partition.reduce_promptly(graph, _SEND)
+        order.reduce_promptly(graph)
 
     def _accumulator(self, loop: Op, index: int, home: Home, edits: Edits) -> None:
         body, homes = loop.bodies[0], self.offload.homes
