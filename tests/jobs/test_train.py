@@ -126,6 +126,26 @@ def test_two_processes_equal_one_and_only_the_first_prints(job, tmp_path):
     assert metric(tmp_path / "two") == pytest.approx(metric(tmp_path / "one"), rel=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["'host'", "@Disk()"])
+def test_offloaded_fine_tuning_resumes_and_equals_the_plain_one(job, tmp_path, place):
+    assert main([*job("base"), "--steps=1"]) == 0
+    flags = [f"--model={tmp_path / 'base/model'}", f"--eval-data={tmp_path / 'eval.jsonl'}"]
+    flags += ["--learning-rate=1e-2", "--gin_param=wrap.min_shard_size=0"]
+    lines = [f"wrap.offload_{kind}={place}" for kind in ("optimizer", "params")]
+    lines += [f"Disk.path={tmp_path}"] * ("Disk" in place)
+    offloaded = [*job("offloaded", "stage3", model=False), *(f"--gin_param={x}" for x in lines)]
+    for steps in (2, 4):
+        assert main([*offloaded, *flags, f"--steps={steps}"]) == 0
+    assert main([*job("plain", model=False), *flags, "--steps=4"]) == 0
+    for name in ("loss", "eval_loss"):
+        expected = metric(tmp_path / "plain", name)[4]
+        assert metric(tmp_path / "offloaded", name)[4] == pytest.approx(expected, rel=1e-4)
+    chex.assert_trees_all_close(
+        weights(tmp_path / "offloaded"), weights(tmp_path / "plain"), atol=1e-3
+    )
+
+
 def test_a_new_run_does_not_replace_a_model(job, tmp_path, capsys):
     (tmp_path / "run/model").mkdir(parents=True)
     assert main(job("run")) == 1

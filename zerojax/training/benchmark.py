@@ -112,7 +112,9 @@ class Benchmark:
         total = settings.warmup + settings.steps
         hidden = jax.process_index() != 0 or None  # None: shown only on a terminal
         with tqdm.tqdm(desc=f"stage {stage}", total=total, disable=hidden, leave=False) as bar:
-            state = jax.block_until_ready(zerojax.init(lambda: self._make_state(self.model)))
+            state = jax.block_until_ready(
+                zerojax.init(lambda: self._make_state(self.model), offload=setup.store(config))
+            )
             step = zerojax.wrap(models.train_step, config=config)
             batches, losses = self._batches(), []
 
@@ -158,4 +160,12 @@ class Benchmark:
         }
 
 
-_REPORTED = ("bytes_per_device", "temporary_bytes", "peak_bytes", "collectives", "optimizer_kernel")
+_REPORTED = (
+    "bytes_per_device",
+    "host_bytes",
+    "disk_bytes",
+    "temporary_bytes",
+    "peak_bytes",
+    "collectives",
+    "optimizer_kernel",
+)

@@ -88,8 +88,8 @@ class _Leaf:
         return [part.T if self._flipped else part for part in parts]
 
 
-def load(folder: Path, model: GPT | Llama) -> Any:
-    """The model's parameters in float32, read straight into shards."""
+def load(folder: Path, model: GPT | Llama, like: Any = None) -> Any:
+    """The model's parameters in float32, read straight into shards, or to where `like` lives."""
 
     def convert(name: str, tensors: Mapping[str, np.ndarray]) -> Any:
         def find(name: str) -> np.ndarray:
@@ -101,8 +101,10 @@ def load(folder: Path, model: GPT | Llama) -> Any:
         layers = [leaf.join([find(name) for name in names]) for names in leaf.names]
         return layers if leaf.stacked else layers[0]
 
-    like = jax.eval_shape(lambda: model.init(jax.random.key(0), np.zeros((1, 1), np.int32)))
-    return zerojax.load_safetensors(folder, like["params"], convert=convert)
+    if like is None:
+        ids = np.zeros((1, 1), np.int32)
+        like = jax.eval_shape(model.init, jax.random.key(0), ids)["params"]
+    return zerojax.load_safetensors(folder, like, convert=convert)
 
 
 def export(

@@ -74,7 +74,7 @@ class Job:
 
     def _start(self, checkpoints: zerojax.Checkpointer) -> tuple[models.TrainState, int, int]:
         """The state, the steps taken and the rows seen: of the newest checkpoint, or fresh."""
-        tx = self.config.make_optimizer()
+        tx, store = self.config.make_optimizer(), setup.store(self.config)
 
         def make(params: Any = None) -> models.TrainState:
             return models.make_state(self.model, tx, jax.random.key(self.settings.seed), params)
@@ -86,8 +86,15 @@ class Job:
                     "Move it, or use another --output."
                 )
             weights = None if self.settings.from_scratch else self.origin
-            return zerojax.init(make, weights and hf_weights.load(weights, self.model)), 0, 0
-        state, info = checkpoints.restore(jax.eval_shape(make))
+            if weights and not store:
+                return zerojax.init(make, hf_weights.load(weights, self.model)), 0, 0
+            state = zerojax.init(make, offload=store)
+            if weights:
+                state = state.replace(params=hf_weights.load(weights, self.model, state.params))
+            return state, 0, 0
+        # Abstract leaves are restored to the devices, where offloaded state may not fit.
+        like = zerojax.init(make, offload=store) if store else jax.eval_shape(make)
+        state, info = checkpoints.restore(like)
         saved = info.client_state
         if changed := [name for name, now in self._identity().items() if saved.get(name) != now]:
             raise ConfigError(

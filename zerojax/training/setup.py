@@ -46,3 +46,9 @@ def sequence_length(shape: GPTConfig | LlamaConfig, config: Config) -> int:
     if length > shape.context:
         raise ConfigError(f"A sequence of {length} is over the model's context of {shape.context}.")
     return length
+
+
+def store(config: Config) -> Any:
+    """Where state is created if any is offloaded: the place with the most room."""
+    places = [place for place in (config.offload_optimizer, config.offload_params) if place]
+    return next((place for place in places if place != "host"), "host") if places else None
