@@ -132,9 +132,10 @@ class Step:
             if binding.matches(call):
                 try:
                     return self._run(binding, signature, call, args, kwargs)
-                except (TypeError, ValueError, RuntimeError):
+                except (TypeError, ValueError, RuntimeError) as error:
                     # The executable refuses state that is not as it was, before it touches any.
-                    if binding.still_fits(call):
+                    ran = isinstance(error, RuntimeError) and "deleted" not in str(error)
+                    if ran or binding.still_fits(call):
                         raise
                     break
         call = self._flatten(args, kwargs)

@@ -134,17 +134,19 @@ class Program:
             twin = self._stored.get(graph.outputs[i])
             if twin and twin.shape == layout.stored_shape:
                 outputs[i] = env[twin]
-        results = [self._store(i, outputs[i], x) for i, x in zip(self.computed, self.results)]
+        results = [
+            self._store(i, outputs[i], x, given) for i, x in zip(self.computed, self.results)
+        ]
         return results + outputs[len(outputs) - len(own) :]
 
-    def _store(self, index: int, x: Any, layout: Layout) -> Any:
+    def _store(self, index: int, x: Any, layout: Layout, given: dict[Value, Any]) -> Any:
         if layout.store:
             return x
         item: Input | None = self._state.get(index)
         dim = self.plan.dims.get(item.value) if item else None
         if item and item.role is Role.PARAMETER and layout.dim is None and dim is not None:
             # Each device has updated its own shard of a weight that all of them need.
-            return collectives.gather(x, devices=self.devices, dim=dim)
+            return collectives.gather(x, given[item.value], devices=self.devices, dim=dim)
         return pad(x, layout.stored_shape)
 
     @functools.cached_property

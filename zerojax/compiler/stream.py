@@ -194,7 +194,9 @@ class _Stream:
         for op in job.ops:
             args = [values[value] for value in op.ins]
             if not op.ins:
-                results = [jnp.zeros(shape, op.outs[0].dtype)]
+                # XLA would store equal zeros once, and copy them on the host.
+                zero = lax.optimization_barrier(jnp.zeros((), op.outs[0].dtype))
+                results = [jnp.broadcast_to(zero, shape)]
             elif op.name == "broadcast_in_dim":
                 results = [jnp.broadcast_to(jnp.reshape(args[0], ()), shape)]
             else:

@@ -8,6 +8,9 @@ from zerojax.compiler.passes.gather import BUCKET_BYTES
 
 def compiler_options(devices: Devices, offloads: bool = False) -> dict[str, Any]:
     """Other backends refuse the GPU's options, and TPUs overlap collectives by default."""
+    if devices.platform == "cpu" and offloads:
+        # The CPU backend drops barriers, and its usual order would load all the pieces first.
+        return {"xla_cpu_enable_concurrency_optimized_scheduler": False}
     if devices.platform != "gpu" or (devices.mesh.size == 1 and not offloads):
         return {}
     options: dict[str, Any] = {

@@ -261,5 +261,7 @@ class _Scheduler:
         latest.update(zip(renewed, fresh))
         homes.update((new, homes[old]) for old, new in zip(renewed, fresh) if old in homes)
         self._pending.difference_update(results)
-        self._stored = next(([s.new for s in j.stores] for j in jobs[::-1] if j.stores), after)
+        # Not an accumulator: read after the loop that overwrites it, it would have to be copied.
+        stored = ([s.new for s in job.stores if s.new in self._graph.outputs] for job in jobs[::-1])
+        self._stored = next(filter(None, stored), self._stored)
         return op
