@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import PartitionSpec as P
 
-from zerojax.compiler.layout import Layout, pad, trim
+from zerojax.compiler.layout import Devices, Layout, pad, trim
 from zerojax.disk.file import PIECE_BYTES
 from zerojax.disk.traffic import Traffic
 from zerojax.options import Disk
@@ -38,8 +39,16 @@ def put(x: Any, rows: Any, start: Any) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class Home(abc.ABC):
+    """The place of one array.
+
+    Attributes:
+      mark: A small number that tells it from others. XLA would make equal arrays once, and then
+        copy them on the host.
+    """
+
     layout: Layout
     dtype: np.dtype
+    mark: int
 
     @property
     def bytes_per_device(self) -> int:
@@ -81,13 +90,9 @@ class Home(abc.ABC):
     def _store(self, handle: Any, x: jax.Array, start: Any) -> Any: ...
 
 
-@dataclasses.dataclass(eq=False)
 class HostHome(Home):
-    number: int
-
     def new(self) -> Any:
-        # XLA only allocates this. Equal ones it would allocate once, and then copy on the host.
-        filled = jnp.full(self.layout.stored_shape, self.number % 127, self.dtype)
+        filled = jnp.full(self.layout.stored_shape, self.mark, self.dtype)  # XLA only allocates it
         return jax.device_put(self.pin(filled), jax.memory.Space.Host)
 
     def _load(self, handle: Any, start: Any, rows: int | None) -> jax.Array:
@@ -110,10 +115,11 @@ class DiskHome(Home):
 
     def _on_each(self, callback: Any, result: Any, handle: Any, start: Any, *arrays: Any) -> Any:
         mesh, spec = self.layout.sharding.mesh, self.layout.sharding.spec
+        call = _call_in_place if Devices(mesh, (), ()).platform == "cpu" else jax.pure_callback
 
         def on_device(handle: Any, start: Any, *shards: Any) -> Any:
             device = lax.axis_index(mesh.axis_names)
-            return jax.pure_callback(callback, result, handle, device, start, *shards)
+            return call(callback, result, handle, device, start, *shards)
 
         ins, out = (P(), P(), *[spec] * len(arrays)), P() if arrays else spec
         on_each = jax.shard_map(on_device, mesh=mesh, in_specs=ins, out_specs=out, check_vma=False)
@@ -136,3 +142,12 @@ class DiskHome(Home):
     def _write(self, _: Any, device: Any, start: Any, shard: Any) -> np.ndarray:
         self.traffic.write(self, int(device), int(start), np.asarray(shard))
         return np.zeros((), np.int32)
+
+
+def _call_in_place(callback: Any, result: Any, *args: Any) -> Any:
+    """`jax.pure_callback` would copy each operand, on the threads that it keeps waiting."""
+
+    def fill(_: Any, out: Any, *buffers: Any) -> None:
+        np.copyto(np.asarray(out), callback(*map(np.asarray, buffers)))
+
+    return buffer_callback(fill, result)(*args)

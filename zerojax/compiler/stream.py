@@ -187,16 +187,15 @@ class _Stream:
     def _compute(self, loaded: Env, piece: _Piece) -> Env:
         job, values = piece.job, dict(loaded)
         shape = (piece.rows or job.shape[0], *job.shape[1:])
-        pin = self._homes_of(job)[0].pin
+        home = self._homes_of(job)[0]
         for value in job.operands:
             x = self.env[value]
-            values[value] = pin(take(x, piece.start, piece.rows)) if value.size > 1 else x
+            values[value] = home.pin(take(x, piece.start, piece.rows)) if value.size > 1 else x
         for op in job.ops:
             args = [values[value] for value in op.ins]
             if not op.ins:
-                # XLA would store equal zeros once, and copy them on the host.
-                zero = lax.optimization_barrier(jnp.zeros((), op.outs[0].dtype))
-                results = [jnp.broadcast_to(zero, shape)]
+                mark = jnp.array(home.mark, op.outs[0].dtype)
+                results = [jnp.broadcast_to(lax.optimization_barrier(mark) - mark, shape)]
             elif op.name == "broadcast_in_dim":
                 results = [jnp.broadcast_to(jnp.reshape(args[0], ()), shape)]
             else:

@@ -44,9 +44,10 @@ class Offload:
     _numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def home(self, layout: Layout, dtype: np.dtype) -> Home:
+        mark = next(self._numbers) % 127  # exact in every dtype
         if isinstance(layout.store, Disk):
-            return DiskHome(layout, dtype, layout.store, self.traffic)
-        return HostHome(layout, dtype, next(self._numbers))
+            return DiskHome(layout, dtype, mark, layout.store, self.traffic)
+        return HostHome(layout, dtype, mark)
 
 
 def apply(analysis: Analysis, plan: Plan, donated: Collection[Input]) -> Offload:

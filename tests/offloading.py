@@ -1,0 +1,18 @@
+"""Where a leaf really is."""
+
+import jax
+
+from zerojax.disk.leaf import OnDisk
+
+
+def where(tree):
+    """The memories that hold the matrices of `tree`."""
+    return {
+        "disk" if isinstance(leaf, OnDisk) else leaf.sharding.memory_kind
+        for leaf in jax.tree.leaves(tree)
+        if leaf.size > 2000
+    }
+
+
+def memory_of(store):
+    return {None: "device", "host": "pinned_host"}.get(store, "disk")
