@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from zerojax.compiler.graph import BARRIER, Op, Value
 
 
@@ -95,11 +97,13 @@ def _keeps_rows(op: Op) -> bool:
         if op.ins[1].active:
             return axis is None or axis in numbers.operand_batching_dims
         return axis is not None and axis not in numbers.start_index_map and _whole(first, out)
+    if name == "tile" and axis is None and out.axis is not None:
+        return first.shape[out.axis] == 1  # a class token, say: the same for each row
     if axis is None or out.axis is None:
         return False
     if name in _ALONG:
         along = params.get(_ALONG[name], len(first.shape) - 1)
-        return axis not in (along if isinstance(along, tuple) else (along,))
+        return all(dim % len(first.shape) != axis for dim in np.atleast_1d(along))
     if name == "random_split":
         return True
     if name == "reshape":  # the batch must stay the slowest-moving part of its dimension
@@ -160,6 +164,7 @@ _SHAPE_PARAMETER: dict[str, tuple[str, Callable[[Op], Any]]] = {
     **dict.fromkeys(("broadcast_in_dim", "iota", "empty"), ("shape", lambda op: op.outs[0].shape)),
     "random_bits": ("shape", lambda op: op.outs[0].shape[len(op.ins[0].shape) :]),
     "reshape": ("new_sizes", lambda op: op.outs[0].shape),
+    "tile": ("reps", lambda op: tuple(n // m for n, m in zip(op.outs[0].shape, op.ins[0].shape))),
     "slice": ("limit_indices", _with_rows("limit_indices")),
     "dynamic_slice": ("slice_sizes", _with_rows("slice_sizes")),
     "gather": ("slice_sizes", _with_rows("slice_sizes")),

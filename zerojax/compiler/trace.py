@@ -13,6 +13,7 @@ from jax.extend import core, source_info_util
 
 from zerojax.compiler import _compat
 from zerojax.compiler.graph import CAST, Graph, Op, Phase, Value, barrier, constant
+from zerojax.errors import StepError
 
 # Inlining a custom derivative is safe: by now the step has been differentiated.
 _CALLS = frozenset(
@@ -110,6 +111,12 @@ def _value(var: Any) -> Value:
 
 
 def _known(var: Any, contents: Any) -> Value:
+    if isinstance(contents, jax.Ref):
+        raise StepError(
+            "The step reads or changes a jax.Ref, which cannot be sharded in place. Pass arrays "
+            "and return the new ones. For NNX, use nnx.vars_as(model, ref=False, hijax=False), "
+            "and nnx.jit in place of jax.jit."
+        )
     value = _value(var)
     if value.shape or not isinstance(value.dtype, np.dtype):
         value.const = contents

@@ -31,6 +31,7 @@ from zerojax.compiler.graph import (
     redefine,
     sort,
     substitute,
+    walk,
 )
 from zerojax.compiler.passes.reduce import REDUCE
 from zerojax.compiler.plan import Dims, Plan
@@ -38,8 +39,6 @@ from zerojax.compiler.plan import Dims, Plan
 GATHER = "gather_weight"
 TIE = "tie"  # a barrier that only orders work, and that pruning must leave whole
 BUCKET_BYTES = 64 << 20
-
-_MODEL = (Phase.FORWARD, Phase.RECOMPUTE, Phase.BACKWARD)
 
 
 def apply(graph: Graph, plan: Plan, dims: Dims) -> None:
@@ -107,8 +106,9 @@ class _Scheduler:
         if not op.bodies:
             uses = op.name != BARRIER and any(out.active for out in op.outs)
             return [value for value in op.ins if uses and self._is_shard(value)]
-        if op.phase not in _MODEL or op.params.get("microbatches"):
-            return []
+        phases = {inner.phase for inner in walk([op])}
+        if op.params.get("microbatches") or {Phase.FORWARD, Phase.BACKWARD} <= phases:
+            return []  # the body is scheduled as a whole step is
         # A weight that every iteration reads, and stacks whose slices are too small to send singly.
         direct = {value for body in op.bodies for inner in body.ops for value in self._needs(inner)}
         needs = [value for value in op.reads[len(op.ins) :] if value in direct]

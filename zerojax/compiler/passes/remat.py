@@ -214,7 +214,7 @@ def _put_away(
             puts: list[Op] = []
             copy = store.put(op, value, puts)
             if puts and stored:
-                # One copy ends before the next begins, or XLA would put them all off until backward.
+                # One copy ends before the next begins, or XLA would leave them all for later.
                 previous = next(reversed(stored))
                 wait = barrier(op, [redefine(op, value), stored[previous]])
                 wait.outs[0], stored[previous] = value, wait.outs[1]
