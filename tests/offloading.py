@@ -1,6 +1,7 @@
 """Where a leaf really is."""
 
 import jax
+import numpy as np
 
 from zerojax.disk.leaf import OnDisk
 
@@ -10,7 +11,7 @@ def where(tree):
     return {
         "disk" if isinstance(leaf, OnDisk) else leaf.sharding.memory_kind
         for leaf in jax.tree.leaves(tree)
-        if leaf.size > 2000
+        if np.size(leaf) > 2000
     }
 
 

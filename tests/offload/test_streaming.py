@@ -154,6 +154,15 @@ def test_model_axes_keep_their_shards(store):
     assert actual[0].params["w1"].sharding.spec == jax.P("data", "model")
 
 
+def test_a_step_may_return_its_gradients_and_the_norm_of_its_weights(disk):
+    def step(state, batch):
+        grads = jax.grad(steps.mse)(state.params, batch)
+        return state.apply_gradients(grads=grads), (grads, optax.tree.norm(state.params))
+
+    _, state = steps.check(step, stage=3, devices=1, offload_params=disk)
+    assert (where(state.params), where(state.opt_state)) == ({"disk"}, {"device"})
+
+
 def test_without_donation_the_old_state_stays():
     step = steps.wrap(steps.train_step, offload_optimizer="host", donate=False)
     first, _ = step(steps.state_of(), steps.batch())
@@ -211,7 +220,7 @@ def test_an_update_in_a_loop_is_refused():
         return jax.lax.scan(lambda s, _: steps.train_step(s, batch), state, length=2)
 
     state = steps.state_of().replace(step=jnp.zeros((), int))
-    with pytest.raises(zerojax.StepError, match="cannot be offloaded.*`scan` at .*test_streaming"):
+    with pytest.raises(zerojax.StepError, match=r"cannot be offloaded.*`scan` at .*test_streaming"):
         steps.wrap(several, offload_optimizer="host")(state, steps.batch())
     assert not state.params["w1"].is_deleted()
 

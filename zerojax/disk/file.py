@@ -115,17 +115,18 @@ class File:
         The memory is reused only once nothing refers to it: JAX may alias what it is given.
         """
         wanted = whole_pages(size) + PAGE
-        with self._lock:
-            fitting = [m for m in self._spare.copy() if wanted <= len(m) <= 2 * wanted]
-            memory = min(fitting, key=len, default=None)
-            try:
-                self._spare.remove(memory)  # pyright: ignore[reportArgumentType]
-            except ValueError:
-                memory = None
-        memory = memory or mmap.mmap(-1, wanted, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = self._reuse(wanted) or mmap.mmap(-1, wanted, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         pages = np.frombuffer(memory, np.uint8)
         weakref.finalize(pages, self._spare.append, memory)
         return pages[offset % PAGE :][:size]
+
+    def _reuse(self, size: int) -> mmap.mmap | None:
+        for memory in self._spare.copy():
+            if size <= len(memory) <= 2 * size:
+                with contextlib.suppress(ValueError):  # another thread was first
+                    self._spare.remove(memory)
+                    return memory
+        return None
 
     def start(self, extent: "Extent", offset: int, data: np.ndarray, write: bool) -> Transfer:
         """Starts to move a `buffer`, in blocks. Only its ragged ends go through the page cache."""

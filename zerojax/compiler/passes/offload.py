@@ -19,6 +19,7 @@ from zerojax.compiler.graph import Edits, Graph, Op, Phase, Value, prune, redefi
 from zerojax.compiler.homes import DiskHome, Home, HostHome
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.passes import offload_weights, order
+from zerojax.compiler.passes.gather import TIE
 from zerojax.compiler.passes.offload_jobs import STORE, Cones, stream
 from zerojax.compiler.passes.reduce import REDUCE
 from zerojax.compiler.plan import Plan
@@ -74,7 +75,8 @@ def apply(analysis: Analysis, plan: Plan, donated: Collection[Input]) -> Offload
         layouts = {i.value.shape: plan.layouts[i.value] for i in items if i.role is Role.PARAMETER}
         _Spiller(offload, layouts).spill(graph)
     returned = {item.value for item in items if not item.replaced and item.leaf is not None}
-    stream(graph, homes, inside, returned)
+    kept = {i for i, value in enumerate(graph.outputs) if value in returned}
+    stream(graph, homes, inside, kept | {i for item in items if (i := item.output) is not None})
     prune(graph)
     return offload
 
@@ -151,6 +153,9 @@ class _Spiller:
             if op.params.get("microbatches"):
                 self.spill(op.bodies[0])
         order.reduce_promptly(graph)
+        for op in graph.ops:
+            if op.name == TIE:
+                homes.update((out, homes[v]) for v, out in zip(op.ins, op.outs) if v in homes)
 
     def _accumulator(self, loop: Op, index: int, home: Home, edits: Edits) -> None:
         body, homes = loop.bodies[0], self.offload.homes

@@ -69,20 +69,20 @@ class Cones:
 
 
 def stream(
-    graph: Graph, homes: dict[Value, Home], inside: Collection[Value], returned: Collection[Value]
+    graph: Graph, homes: dict[Value, Home], inside: Collection[Value], kept: Collection[int]
 ) -> None:
     """Edits `graph` and its bodies.
 
     Args:
       inside: The handles that a body loads for itself, rather than being given whole.
-      returned: The inputs that come back as they are.
+      kept: The positions of the outputs that stay handles.
     """
     _split_norms(graph, Cones(graph, homes))
     finder = _Finder(graph, homes, Cones(graph, homes), inside)
-    jobs = finder.find(returned)
+    jobs = finder.find(kept)
     for op in graph.ops:
         for body in op.bodies:
-            stream(body, homes, inside, [value for value in body.outputs if value in op.outs])
+            stream(body, homes, inside, [i for i, out in enumerate(op.outs) if out in homes])
     if jobs:
         _Scheduler(graph, homes, jobs, finder.singly).schedule()
 
@@ -122,7 +122,7 @@ class _Finder:
     _jobs: list[Job] = dataclasses.field(default_factory=list)
     _wholes: dict[Value, Value] = dataclasses.field(default_factory=dict)
 
-    def find(self, returned: Collection[Value]) -> list[Job]:
+    def find(self, handles: Collection[int]) -> list[Job]:
         graph, streamed, kept, last = self.graph, self.cones.streamed, [], []
         for op in graph.ops:
             if op.name == STORE:
@@ -135,10 +135,8 @@ class _Finder:
                 kept.append(op)
             elif streamed.isdisjoint(op.outs):
                 kept.append(op)
-        made = {out for op in graph.ops for out in op.outs}
         for i, value in enumerate(graph.outputs):
-            is_handle = value in self.homes and (value in made or value in returned)
-            if value in streamed and not is_handle:
+            if value in streamed and i not in handles:
                 graph.outputs[i] = value.like()
                 last.append(Job(value.shape, copies=[(value, graph.outputs[i])]))
         graph.ops = kept
