@@ -292,7 +292,7 @@ def _replicate(leaf: Any, layout: Layout, dtype: Any) -> Any:
     """A small value that each process has, as one array, without communication."""
     # A JAX array stays one: reading it here would wait for the steps queued before it.
     array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype)
-    copies = [jax.device_put(array, device) for device in layout.sharding.mesh.local_devices]
+    copies = [jax.device_put(array, device) for device in layout.local_devices]
     return jax.make_array_from_single_device_arrays(layout.shape, layout.sharding, copies)
 
 

@@ -15,6 +15,9 @@ from zerojax.padded import Padded
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+# Both stores go through one pass, so the default run tries most things with one of them.
+on_host = pytest.mark.parametrize("store", ["host", slow("disk")], indirect=True)
+on_disk = pytest.mark.parametrize("store", [slow("host"), "disk"], indirect=True)
 SCANNED = steps.step_for(steps.scanned_loss)
 
 
@@ -56,13 +59,14 @@ def test_optimizer_offload_equals_the_plain_step(store, stage, microbatches):
         slow(steps.train_state_under_jit, 4, 1),
     ],
 )
+@on_disk
 def test_parameter_offload_equals_the_plain_step(store, case, devices, microbatches):
     both = {"offload_optimizer": store, "offload_params": store}
     results = check(case, stage=3, devices=devices, microbatches=microbatches, **both)
     assert where([results["weights"], results["optimizer"]]) == {memory_of(store)}
 
 
-_QUICK = (steps.teacher, steps.two_updates, steps.multi_steps_with_own_clipping, steps.nnx_in_place)
+_QUICK = (steps.teacher, steps.two_updates, steps.multi_steps_with_own_clipping)
 
 
 @pytest.mark.parametrize("case", [x if x in _QUICK else slow(x) for x in steps.CASES])
@@ -83,6 +87,7 @@ def test_steps_as_people_write_them(case, disk):
     ],
     ids=["fused_adamw", "lamb", "adafactor", "fused_lamb", "muon", "branch", "bf16_moment"],
 )
+@on_host
 def test_any_optimizer(tx, store):
     make = functools.partial(steps.state_of, tx=tx)
     _, state = steps.check(
@@ -94,6 +99,7 @@ def test_any_optimizer(tx, store):
 @pytest.mark.parametrize(
     ("precision", "params"), [("bf16", False), ("fp16", True), slow("bf16", True)]
 )
+@on_disk
 def test_masters_go_with_the_moments_and_steps_are_clipped_and_skipped(store, precision, params):
     def batches(seed):
         batch = steps.batch(seed)
@@ -113,6 +119,7 @@ def test_masters_go_with_the_moments_and_steps_are_clipped_and_skipped(store, pr
     assert step.stats.grad_norm > 0.05
 
 
+@on_host
 def test_half_precision_weights_become_offloaded_masters(store):
     def make():
         return steps.state_of(jax.tree.map(lambda x: x.astype(jnp.bfloat16), steps.weights()))
@@ -123,6 +130,7 @@ def test_half_precision_weights_become_offloaded_masters(store):
     assert where(state.params) == {memory_of(store)}
 
 
+@on_disk
 def test_padding_stays_out_of_norms_and_results(store):
     make = functools.partial(steps.state_of, tx=optax.lamb(1e-2))
     options = {"stage": 3, "offload_optimizer": store, "offload_params": store}
@@ -132,7 +140,7 @@ def test_padding_stays_out_of_norms_and_results(store):
     assert zerojax.unshard(state).params["w1"].shape == (steps.WIDTH, steps.HIDDEN)
 
 
-@pytest.mark.parametrize(("fraction", "leaves"), [(0, 0), (0.5, 3)])
+@pytest.mark.parametrize(("fraction", "leaves"), [slow(0, 0), (0.5, 3)])
 def test_a_fraction_stays_on_the_devices_and_keeps_its_kernel(fraction, leaves):
     make = functools.partial(steps.state_of, tx=zerojax.fused_adam(1e-2))
     offload = {"offload_optimizer": "host", "offload_fraction": fraction}
@@ -142,6 +150,7 @@ def test_a_fraction_stays_on_the_devices_and_keeps_its_kernel(fraction, leaves):
     assert "xla" in step.report(state, steps.batch()).optimizer_kernel
 
 
+@on_host
 def test_model_axes_keep_their_shards(store):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
     state = steps.state_of()
@@ -171,6 +180,7 @@ def test_without_donation_the_old_state_stays():
     steps.assert_close(first, before, 0, 0)
 
 
+@on_host
 def test_evaluation_and_a_step_without_offload_take_offloaded_state(store):
     options = {"stage": 3, "offload_optimizer": store, "offload_params": store}
     state, _ = steps.wrap(steps.train_step, **options)(steps.state_of(), steps.batch())

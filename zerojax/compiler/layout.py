@@ -156,6 +156,11 @@ class Layout:
         return self.kept_in(None) if self.store else self
 
     @property
+    def local_devices(self) -> list[Any]:
+        """In the mesh's order."""
+        return list(self.sharding.mesh.local_devices or ())
+
+    @property
     def is_padded(self) -> bool:
         return self.shape != self.stored_shape
 

@@ -7,7 +7,6 @@ that ends. Importing this does not import JAX.
 import collections
 import contextlib
 import errno
-import functools
 import itertools
 import mmap
 import os
@@ -133,8 +132,10 @@ class File:
         first, end = extent.start + offset, extent.start + offset + data.size
         whole = range(min(whole_pages(first), end), end - end % PAGE, self.disk.block_size)
         cuts = sorted({first, *whole, max(whole.stop, first), end})
-        move = functools.partial(self._threads.submit, self._move, extent, write)
-        blocks = [move(a, data[a - first : b - first]) for a, b in itertools.pairwise(cuts)]
+        blocks = [
+            self._threads.submit(self._move, extent, write, a, data[a - first : b - first])
+            for a, b in itertools.pairwise(cuts)
+        ]
         return Transfer(data, blocks)
 
     def _move(self, extent: "Extent", write: bool, offset: int, data: np.ndarray) -> None:

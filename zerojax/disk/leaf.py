@@ -22,7 +22,7 @@ class OnDisk(Leaf):
         """Reserves the space. Whoever makes a leaf fills it before handing it on."""
         self.layout, self.shape, self.dtype = layout, layout.shape, np.dtype(dtype)
         self._bytes = layout.size_per_device * self.dtype.itemsize
-        devices = layout.sharding.mesh.local_devices
+        devices = layout.local_devices
         self.extents: dict[Any, Extent] = {device: file.extent(self._bytes) for device in devices}
 
     @classmethod

@@ -33,7 +33,7 @@ class Runner:
         self._arguments, self._results, self._made = arguments, results, made
         needed: collections.Counter[Disk] = collections.Counter()
         for home in {*arguments.values(), *made}:
-            shards = len(home.layout.sharding.mesh.local_devices)
+            shards = len(home.layout.local_devices)
             needed[home.disk] += shards * whole_pages(home.bytes_per_device)
         self._files = {disk: file_for(disk, size) for disk, size in needed.items()}
         self._executable = compile_step()  # last, since it may take minutes

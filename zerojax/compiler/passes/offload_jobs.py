@@ -202,7 +202,8 @@ class _Scheduler:
         self._pending = {out for op in graph.ops for out in op.outs}
         self._pending.update(value for job in jobs for value in job.results)
         self._latest: dict[Value, Value] = {}  # the newest name of what has passed a barrier
-        self._stored: list[Value] = []
+        self._results = [value for value in dict.fromkeys(graph.outputs) if value in self._pending]
+        self._after: list[Value] = []  # what the next loads wait for
 
     def schedule(self) -> None:
         graph, ordered = self._graph, []
@@ -237,13 +238,13 @@ class _Scheduler:
 
     def _run(self, jobs: Sequence[Job]) -> Op:
         homes, latest = self._homes, self._latest
-        after = self._stored
-        if any(job.stores for job in jobs):
-            # A metric that reads the old weights is not otherwise known to come before the update.
-            done = [v for v in self._graph.outputs if v not in self._pending and v.const is None]
-            made = {out for op in self._graph.ops for out in op.outs}
-            after = after + [value for value in done if value in made and value not in homes]
-        after = list(dict.fromkeys(after))
+        # Results of the step, and so of earlier leaves. That also puts a metric of the old weights
+        # before the update. Not accumulators: read after their loop, they would have to be copied.
+        after: list[Value] = []
+        if jobs[0].loads and (jobs[0].stores or jobs[0] in self._singly):
+            done = [value for value in self._results if value not in self._pending]
+            self._results = [value for value in self._results if value in self._pending]
+            after = self._after = done or self._after
         handles = [value for job in jobs for value in job.handles]
         reads = list(dict.fromkeys([*after, *handles, *(v for job in jobs for v in job.operands)]))
         results = [value for job in jobs for value in job.results]
@@ -259,7 +260,4 @@ class _Scheduler:
         latest.update(zip(renewed, fresh))
         homes.update((new, homes[old]) for old, new in zip(renewed, fresh) if old in homes)
         self._pending.difference_update(results)
-        # Not an accumulator: read after the loop that overwrites it, it would have to be copied.
-        stored = ([s.new for s in job.stores if s.new in self._graph.outputs] for job in jobs[::-1])
-        self._stored = next(filter(None, stored), self._stored)
         return op

@@ -23,10 +23,10 @@ _VIEWS = frozenset({"transpose", "reshape", "squeeze", "slice", "rev"})
 
 
 class _Recipe(NamedTuple):
-    """A value that is `steps` applied to an offloaded array, or to its row `index`."""
+    """A value that is `steps` applied to an offloaded array, or to the `row` of that number."""
 
     handle: Value
-    index: Value | None = None
+    row: Value | None = None
     steps: tuple[Op, ...] = ()
     tied: bool = False
 
@@ -93,10 +93,10 @@ class _Fetcher:
 
     def _row(self, stack: Value, index: Value) -> _Recipe | None:
         recipe = self.recipes.get(stack)
-        if recipe is None or recipe.index or not self.homes[recipe.handle].has_rows:
+        if recipe is None or recipe.row or not self.homes[recipe.handle].has_rows:
             return None
         only_casts = all(step.name in _CASTS for step in recipe.steps)
-        return recipe._replace(index=index, tied=True) if only_casts else None
+        return recipe._replace(row=index, tied=True) if only_casts else None
 
     def _extend(self, op: Op) -> bool:
         """Whether the result of `op` has a recipe too."""
@@ -115,10 +115,10 @@ class _Fetcher:
         """It holds back the row's number, or the handle, in place of the weight."""
         for i, value in enumerate(op.ins):
             if recipe := self.recipes.get(value):
-                op.ins[i] = recipe.index or recipe.handle
+                op.ins[i] = recipe.row or recipe.handle
                 out, op.outs[i] = op.outs[i], op.ins[i].like()
-                if recipe.index:
-                    self.recipes[out] = recipe._replace(index=op.outs[i], tied=True)
+                if recipe.row:
+                    self.recipes[out] = recipe._replace(row=op.outs[i], tied=True)
                 else:
                     self.homes[op.outs[i]] = self.homes[recipe.handle]
                     self.recipes[out] = recipe._replace(handle=op.outs[i], tied=True)
@@ -148,6 +148,6 @@ class _Fetcher:
                 [x] = apply_op(step, [x])
             return x
 
-        ins = [recipe.handle, *filter(None, [recipe.index])]
+        ins = [recipe.handle, *filter(None, [recipe.row])]
         ops.append(user.beside(MOVE, load, ins, [value.like()]))
         return ops[-1].outs[0]
