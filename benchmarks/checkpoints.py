@@ -13,6 +13,7 @@ JAX, and over two ZeRO-3 ranks for DeepSpeed. Each engine runs in a process of i
 """
 
 import argparse
+import collections
 import gc
 import glob
 import json
@@ -39,8 +40,8 @@ def layer_count(args):
     return max(round(args.gigabytes[0] * 1e9 / (12 * 8 * args.width**2)), 1)
 
 
-def memory(field):
-    text = pathlib.Path("/proc/self/status").read_text()
+def memory(field, source="/proc/self/status"):
+    text = pathlib.Path(source).read_text()
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", text)[1])
 
 
@@ -95,32 +96,24 @@ def with_jax(args):
         def restore(number):
             return ocp.load(f"{args.directory}/{number}", like)
 
-    for number in range(args.repeats):
-        gc.collect()
+    whole, _ = timed(lambda n: save(n)(), 1)
+    state = None
+    gc.collect()
+    read, state = timed(lambda n: jax.block_until_ready(restore(n)), 1)
+    shutil.rmtree(f"{args.directory}/1")
+    result = {"bytes": size, "save": whole, "restore": read}
+
+    # Orbax needs three copies of the state for this, and its allocator keeps more.
+    if args.engine == "zerojax" or 4 * size < memory("MemAvailable", "/proc/meminfo"):
         usual = min(timed(step)[0] for _ in range(3))
         pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = memory("VmRSS")
-        stall, wait = timed(save, number)
+        stall, wait = timed(save, 2)
         after, _ = timed(step)
         wait()
-        extra = memory("VmHWM") - before
-        shutil.rmtree(f"{args.directory}/{number}")
-
-        wait = None
-        gc.collect()  # Or the last save's copy may still be held during the next.
-        whole, _ = timed(lambda n: save(n)(), number)
-        state = None
-        gc.collect()
-        read, state = timed(lambda n: jax.block_until_ready(restore(n)), number)
-        shutil.rmtree(f"{args.directory}/{number}")
-        yield {
-            "bytes": size,
-            "stall": stall,
-            "next step": max(after - usual, 0),
-            "save": whole,
-            "restore": read,
-            "memory": extra / size,
-        }
+        extra = (memory("VmHWM") - before) / size
+        result |= {"stall": stall, "next step": max(after - usual, 0), "memory": extra}
+    return result
 
 
 def deepspeed_rank(rank, args):
@@ -152,13 +145,11 @@ def deepspeed_rank(rank, args):
         torch.distributed.barrier()
         return timed(lambda: (fn(f"{args.directory}/saved"), torch.distributed.barrier()))[0]
 
-    for _ in range(args.repeats):
-        engine.backward(engine(torch.ones(1, args.width)).sum())
-        engine.step()
-        seconds = together(engine.save_checkpoint)
-        if rank == 0:
-            shutil.rmtree(f"{args.directory}/saved")
-            print("RESULT", json.dumps({"bytes": 12 * count, "stall": seconds}), flush=True)
+    engine.backward(engine(torch.ones(1, args.width)).sum())
+    engine.step()
+    seconds = together(engine.save_checkpoint)
+    if rank == 0:
+        print("RESULT", json.dumps({"bytes": 12 * count, "stall": seconds}), flush=True)
     torch.distributed.barrier()
     os._exit(0)  # Gloo's threads sometimes abort the interpreter's shutdown.
 
@@ -183,19 +174,30 @@ def with_deepspeed(args):
             os.unlink(segment)
 
 
-def measure(args, engine, gigabytes):
+def run_once(args, engine, gigabytes):
+    """In a new process: a later save would reuse memory that an earlier one has freed."""
     python = args.deepspeed if engine == "deepspeed" else sys.executable
     with tempfile.TemporaryDirectory(dir=args.directory) as directory:
         options = {"engine": engine, "gigabytes": gigabytes, "directory": directory}
-        options |= {"repeats": args.repeats, "width": args.width}
-        command = [python, __file__, *(f"--{name}={value}" for name, value in options.items())]
+        command = [python, __file__, f"--width={args.width}"]
+        command += [f"--{name}={value}" for name, value in options.items()]
         done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{engine} ended with status {done.returncode}:\n{done.stderr[-3000:]}")
-    runs = [json.loads(text) for text in re.findall(r"^RESULT (.*)", done.stdout, re.MULTILINE)]
-    medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-    # Only the first save shows the true peak: later ones reuse memory that it has freed.
-    return medians | {name: max(run[name] for run in runs) for name in {"memory"} & set(medians)}
+        print(f"{engine} ended with status {done.returncode}\n{done.stderr[-3000:]}")
+        return {}
+    return json.loads(re.search(r"^RESULT (.*)", done.stdout, re.MULTILINE)[1])
+
+
+def measure(args, engines, gigabytes):
+    """The engines take turns, so that a busy spell hits all of them."""
+    found = {engine: collections.defaultdict(list) for engine in engines}
+    for engine in engines * args.repeats:
+        for name, value in run_once(args, engine, gigabytes).items():
+            found[engine][name].append(value)
+    return {
+        engine: {name: statistics.median(values) for name, values in runs.items()}
+        for engine, runs in found.items()
+    }
 
 
 def main():
@@ -204,7 +206,7 @@ def main():
     )
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[0.5])
     parser.add_argument("--width", type=int, default=1024, help="smaller gives more leaves")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--directory", help="on the disk to measure (default: temporary)")
     parser.add_argument("--deepspeed", metavar="PYTHON", help="a Python that has DeepSpeed")
     parser.add_argument("--engine", help=argparse.SUPPRESS)
@@ -212,14 +214,13 @@ def main():
     if args.engine == "deepspeed":
         return with_deepspeed(args)
     if args.engine:
-        for run in with_jax(args):
-            print("RESULT", json.dumps(run), flush=True)
+        print("RESULT", json.dumps(with_jax(args)))
         return None
 
     columns = ("stall", "next step", "save", "restore", "memory")
     for gigabytes in args.gigabytes:
         engines = ["zerojax", "orbax", *(["deepspeed"] if args.deepspeed else [])]
-        rows = {engine: measure(args, engine, gigabytes) for engine in engines}
+        rows = measure(args, engines, gigabytes)
         ours = rows["zerojax"]
         print(f"\n{ours['bytes'] / 1e9:.2f} GB; seconds, median of {args.repeats}")
         for engine in engines[1:]:

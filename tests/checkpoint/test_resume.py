@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 import zerojax
 from zerojax import CheckpointError
 from zerojax.__main__ import main
+from zerojax.disk.leaf import OnDisk
 from zerojax.padded import Padded
 
 
@@ -47,6 +48,21 @@ def test_a_stage_3_step_that_has_just_saved_restores_and_repeats_itself(tmp_path
     assert_identical(state, before)
     for one, other in zip(jax.tree.leaves(state), jax.tree.leaves(later)):
         assert type(one) is type(other) and one.sharding == other.sharding
+    assert_identical(train(step, state, 2, 5), later)
+
+
+@pytest.mark.parametrize("disk", [False, True])
+def test_offloaded_state_is_saved_as_it_was_and_restored_where_it_was(tmp_path, disk):
+    store = zerojax.Disk(tmp_path) if disk else "host"
+    step = wrap(stage=3, mesh=mesh_of(4), offload_optimizer=store, offload_params=store)
+    state = train(step, make_state(0), 0, 2)
+    with zerojax.Checkpointer(tmp_path / "run", train_step=step) as checkpoints:
+        checkpoints.save(2, state)
+        later = train(step, state, 2, 5)
+        state, _ = checkpoints.restore(later)
+    odd = state["opt"][0].trace["odd"]
+    assert isinstance(odd, OnDisk) if disk else odd.sharding.memory_kind == "pinned_host"
+    assert_matches_plain(state, 2)
     assert_identical(train(step, state, 2, 5), later)
 
 

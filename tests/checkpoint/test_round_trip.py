@@ -21,7 +21,7 @@ from orbax.checkpoint import v1 as ocp
 import zerojax
 from zerojax import CheckpointError
 from zerojax.checkpoint import background, storage, values
-from zerojax.padded import Leaf, Padded
+from zerojax.padded import Padded
 
 
 def round_trip(directory, state, like, **options):
@@ -137,21 +137,6 @@ def test_explicit_meshes_and_donated_leaves_say_where_to_restore(tmp_path):
             restored[k].sharding.is_equivalent_to(x.sharding, x.ndim) for k, x in like.items()
         )
         assert_identical(restored, make(1))
-
-
-def test_leaves_that_are_read_on_demand_are_written_before_save_returns(tmp_path):
-    class OnDemand(Leaf):
-        def __init__(self, values):
-            self.values, self.shape, self.dtype = values, values.shape, values.dtype
-
-        data = property(lambda self: sharded(self.values.copy(), 3).data)
-
-    values = np.arange(7, dtype=np.float32)
-    with zerojax.Checkpointer(tmp_path) as checkpoints:
-        checkpoints.save(1, [OnDemand(values), jnp.ones(2)])
-        values += 1
-        restored, _ = checkpoints.restore([OnDemand(values), jnp.zeros(2)])
-    assert_identical(restored, [values - 1, jnp.ones(2)])
 
 
 def test_a_large_state_is_written_in_two_parts(tmp_path, monkeypatch):

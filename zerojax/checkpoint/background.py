@@ -17,7 +17,8 @@ from zerojax.checkpoint import storage
 from zerojax.checkpoint.errors import cause, on_all_processes
 from zerojax.checkpoint.folder import UNFINISHED_MANIFEST, Folder, Saved
 from zerojax.checkpoint.manifest import Entry, Manifest
-from zerojax.checkpoint.shards import Snapshot, is_in_memory
+from zerojax.checkpoint.shards import Snapshot
+from zerojax.disk.leaf import OnDisk
 from zerojax.distributed import failure
 from zerojax.distributed.service import Channel
 from zerojax.errors import CheckpointError
@@ -31,8 +32,8 @@ _unreported: list["Save"] = []
 
 def _written_first(arrays: Sequence[Any]) -> set[int]:
     """The leaves that training waits for, and of which no copy is kept."""
-    # These need not fit in memory together, and the next step overwrites them.
-    early = {index for index, x in enumerate(arrays) if not is_in_memory(x)}
+    # These need not fit in memory together, nor on their disk beside the next steps' leaves.
+    early = {index for index, x in enumerate(arrays) if isinstance(x, OnDisk)}
     # In a large state a few more make room for the writer's own buffers, so that the save as a
     # whole takes less memory than one copy.
     sizes = [getattr(x, "nbytes", 0) // jax.process_count() for x in arrays]

@@ -12,11 +12,11 @@ from zerojax.checkpoint import values
 from zerojax.checkpoint.errors import listing
 from zerojax.checkpoint.fingerprint import fingerprint
 from zerojax.checkpoint.manifest import Entry
-from zerojax.checkpoint.shards import is_array, is_in_memory
+from zerojax.checkpoint.shards import is_array
 from zerojax.checkpoint.tree import Named, Path, Tree
 from zerojax.distributed.guard import is_key
 from zerojax.errors import CheckpointError, suggestion
-from zerojax.state import stored
+from zerojax.padded import Padded
 
 _HALF = ("bfloat16", "float16")
 _SCALARS = {bool: jnp.bool_, int: jnp.integer, float: jnp.floating}
@@ -33,7 +33,7 @@ def describe(leaf: Named) -> Entry:
         return Entry(leaf.path, value=values.encode(value, f"The leaf {leaf.name}"))
     if isinstance(value, jax.ShapeDtypeStruct | Tracer):
         raise CheckpointError(f"{leaf.name} has a shape but no values. Save a live state.")
-    if is_in_memory(value) and isinstance(data := stored(value), jax.Array) and data.is_deleted():
+    if isinstance(value, jax.Array | Padded) and value.is_deleted():
         raise CheckpointError(
             f"{leaf.name} was donated to a step. Save the state that the step returned."
         )

@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
 from zerojax.compiler.layout import Devices, Layout
+from zerojax.disk.leaf import OnDisk
 from zerojax.distributed.guard import is_key
 from zerojax.padded import Leaf, Padded
 from zerojax.state import stored
@@ -29,11 +30,6 @@ _ALIGNMENT = 64
 
 def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | Leaf | np.ndarray | np.generic | jax.ShapeDtypeStruct)
-
-
-def is_in_memory(value: Any) -> bool:
-    """False for a leaf that reads its data on demand, and that the next step overwrites."""
-    return isinstance(value, Padded) or not isinstance(value, Leaf)
 
 
 @functools.lru_cache(1024)
@@ -148,7 +144,7 @@ class Destination:
         data = convert(
             jax.make_array_from_single_device_arrays(self._stored_shape, sharding, parts)
         )
-        if not is_in_memory(like) and hasattr(like, "like"):
+        if isinstance(like, OnDisk):
             return like.like(data)
         return data if self._stored_shape == self._shape else Padded(data, self._shape)
 
@@ -160,9 +156,10 @@ def _is_wide(dtype: Any) -> bool:
 
 def _placement(like: Any, shape: Shape, mesh: Mesh | None) -> tuple[Sharding | None, Shape]:
     """A sharding and a padded shape. None stands for a leaf that is tied to no device."""
-    if isinstance(like, Leaf):
-        data = like.data
-        return data.sharding, data.shape
+    if isinstance(like, OnDisk):
+        return like.sharding, like.layout.stored_shape
+    if isinstance(like, Padded):
+        return like.sharding, like.data.shape
     if isinstance(like, jax.Array):
         is_tied = like.committed or len(like.sharding.device_set) > 1
         return like.sharding if is_tied else None, shape

@@ -28,6 +28,7 @@ _STATE = "state"
 _CONTEXT = ts.Context()
 _CHUNK_BYTES = 2**22
 _BYTES_IN_FLIGHT = 2**25
+_READ_AHEAD = 2**27
 # Orbax's settings. Stores can only be merged if all have the same.
 _OCDBT = {
     "max_inline_value_bytes": 1024,
@@ -238,7 +239,7 @@ class Reader:
             with self._reading(entry.name):
                 queue.append((entry, destination, self._start(entry, destination)))
             pending += destination.nbytes
-            while pending > _BYTES_IN_FLIGHT:
+            while pending > _READ_AHEAD:
                 yield oldest()
         while queue:
             yield oldest()
