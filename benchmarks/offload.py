@@ -3,8 +3,8 @@
     python benchmarks/offload.py [--only disk|host] [--folder DIR] [--json FILE]
 
 The model is a stack of square matrices on a batch of eight rows, so that a step is nearly all
-update. `host` needs a GPU. A share is the time that the step's bytes would take at the measured
-bandwidth, over the time of the step.
+update. `host` is the default on a GPU. A share is the time that the step's bytes would take at the
+measured bandwidth, over the time of the step.
 """
 
 import argparse
@@ -64,31 +64,32 @@ def seconds(advance, state, repeats=5):
     return statistics.median(times[2:])
 
 
-def time_step(layers, width, scanned, **options):
+def time_step(layers, width, scanned, fn=train_step, **options):
     mesh, x = data_mesh(jax.local_devices()[:1]), np.ones((8, width), np.float32)
     store = options.get("offload_optimizer")
     state = zerojax.init(make_state, layers, width, scanned, mesh=mesh, offload=store)
-    step = zerojax.wrap(train_step, mesh=mesh, **options)
+    step = zerojax.wrap(fn, mesh=mesh, **options)
     return seconds(lambda state: step(state, x)[0], state), step.report(state, x)
 
 
-def disk(folder, layers=48, width=1024):
+def update_only(state, x):
+    """Every gradient is one number, so that nothing but the update takes time."""
+    grads = jax.grad(lambda params: x.mean() * params.sum())(state[0])
+    return update(grads, *state), None
+
+
+def disk(folder, layers=64, width=1024):
     store = zerojax.Disk(folder)
     speed = measure(store, 512 << 20, 2)
-    resident, _ = time_step(layers, width, True)
-    taken, report = time_step(layers, width, True, offload_optimizer=store)
+    yield {"disk read GB/s": speed.read / 1e9, "disk write GB/s": speed.write / 1e9}
+    taken, report = time_step(layers, width, True, update_only, offload_optimizer=store)
     size = sum(report.disk_bytes.values())
-    return {
+    yield {
         "state GB": size / 1e9,
-        "disk read GB/s": speed.read / 1e9,
-        "disk write GB/s": speed.write / 1e9,
-        "step s": taken,
-        "step s without offload": resident,
+        "update s": taken,
         "share of the disk": size / speed.update / taken,
-        "share of the disk, in the time that offload adds": size
-        / speed.update
-        / (taken - resident),
     }
+    yield {"update s, in memory": time_step(layers, width, True, update_only)[0]}
 
 
 def placement(kind):
@@ -157,7 +158,7 @@ def main():
     if kind == "host" and jax.default_backend() == "cpu":
         parser.error("--only host needs an accelerator: a CPU has no link to measure")
     results = {"device": jax.local_devices()[0].device_kind}
-    for part in host() if kind == "host" else [disk(args.folder)]:
+    for part in host() if kind == "host" else disk(args.folder):
         for name, value in part.items():
             print(f"{name:55}{value:10.3f}", flush=True)
         results |= part

@@ -89,4 +89,4 @@ def test_an_unrolled_model_holds_only_a_few_weights_and_gradients():
 
 @pytest.mark.slow
 def test_an_optimizer_that_is_not_elementwise_holds_one_leaf_at_a_time():
-    assert _unrolled(zerojax.fused_lamb(1e-3)) < 12 + 9  # the gradients, and not 24 moments
+    assert _unrolled(zerojax.fused_lamb(1e-3)) < 8  # of 12 gradients and 24 moments
