@@ -7,7 +7,10 @@ import pytest
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * (p.stem == "lora")) for p in EXAMPLES],
+)
 def test_the_example_learns(path):
     losses = runpy.run_path(str(path))["main"](steps=20)
     assert np.mean(losses[-3:]) < 0.9 * losses[0]
