@@ -38,7 +38,7 @@ def describe(leaf: Named) -> Entry:
             f"{leaf.name} was donated to a step. Save the state that the step returned."
         )
     entry = Entry(leaf.path, value.shape, value.dtype.name)
-    if is_key(value):
+    if isinstance(value, jax.Array) and is_key(value):
         data_shape = jax.eval_shape(jax.random.key_data, value).shape
         entry.random = str(jax.random.key_impl(value)), list(data_shape[value.ndim :])
     elif not values.is_numeric(value.dtype):
