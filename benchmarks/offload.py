@@ -93,7 +93,7 @@ def disk(folder, layers=64, width=1024):
 
 
 def placement(kind):
-    return jax.sharding.SingleDeviceSharding(jax.local_devices()[0], memory_kind=kind)
+    return jax.sharding.make_single_device_sharding(jax.local_devices()[0], memory_kind=kind)
 
 
 def link(size=1 << 30):

@@ -65,6 +65,14 @@ def test_40b_accumulates_on_the_host_over_eight_devices():
     assert host == pytest.approx(18 * count / 8, rel=3e-2)
 
 
+def test_disk_offload_cannot_be_compiled_without_the_gpu(disk):
+    step = zerojax.wrap(
+        steps.train_step, mesh=h100_mesh(1), offload_optimizer=disk, min_shard_size=0
+    )
+    with pytest.raises(zerojax.StepError, match="offload to 'host'"):
+        step.lower(steps.state_of(), steps.batch())
+
+
 def _unrolled(tx, **options):
     """The temporaries of twelve square layers, in units of one."""
 

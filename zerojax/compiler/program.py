@@ -157,6 +157,12 @@ class Program:
         own_layouts = [Layout.of(value.shape, None, devices) for value in own]
         layouts = [self.plan.layouts[item.value] for item in self.fed] + own_layouts
         donated = set(self.donated)
+        on_disk = any(isinstance(layout.store, Disk) for layout in layouts)
+        if on_disk and devices.platform not in ("cpu", jax.default_backend()):
+            raise StepError(
+                "A step that offloads to disk only compiles where it can run. To plan for other "
+                "devices, offload to 'host': the folder needs twice the host bytes at most."
+            )
 
         def zerojax_step(*arrays: Any) -> list[Any]:
             return self._run(*arrays)
