@@ -6,6 +6,7 @@ import os
 ON_GPU = os.environ.get("ZEROJAX_TEST_GPU") == "1"
 if not ON_GPU:
     os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_opt_preset=FAST_COMPILE")
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
