@@ -4,12 +4,13 @@ import jax
 import numpy as np
 
 from zerojax.disk.leaf import OnDisk
+from zerojax.padded import sharding_of
 
 
 def where(tree):
     """The memories that hold the matrices of `tree`."""
     return {
-        "disk" if isinstance(leaf, OnDisk) else leaf.sharding.memory_kind
+        "disk" if isinstance(leaf, OnDisk) else sharding_of(leaf).memory_kind
         for leaf in jax.tree.leaves(tree)
         if np.size(leaf) > 2000
     }

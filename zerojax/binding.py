@@ -22,7 +22,7 @@ from zerojax.compiler.program import Program
 from zerojax.disk.leaf import OnDisk
 from zerojax.errors import StepError
 from zerojax.options import Disk
-from zerojax.padded import Leaf, Padded
+from zerojax.padded import Leaf, Padded, sharding_of
 from zerojax.state import as_leaf, is_placed, place, stored
 
 _aval = operator.attrgetter("aval")
@@ -37,7 +37,7 @@ def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 def _describe(leaf: Any) -> Any:
     """All that a binding assumes of a leaf that it does not pass on as it is."""
     if isinstance(leaf, jax.Array | Padded):
-        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), leaf.sharding
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), sharding_of(leaf)
     return leaf.shape, leaf.dtype, getattr(leaf, "layout", None)
 
 
@@ -146,7 +146,7 @@ class Binding:
             return lambda x: jax.device_put(x, layout.sharding)
         if item.replaced:
             return functools.partial(_place_state, layout=layout, dtype=dtype)
-        is_local = getattr(getattr(leaf, "sharding", None), "is_fully_addressable", True)
+        is_local = getattr(sharding_of(leaf), "is_fully_addressable", True)
         if (
             several
             and is_local

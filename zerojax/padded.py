@@ -30,6 +30,11 @@ class Leaf:
     dtype: np.dtype
     data: jax.Array
 
+    @property
+    def stored_sharding(self) -> jax.sharding.Sharding:
+        """Not called `sharding`, which `jax.jit` would apply to the user's shape."""
+        raise NotImplementedError
+
     def __init_subclass__(cls) -> None:
         _compat.register_array_like(cls, cls.__jax_array__)
 
@@ -75,8 +80,7 @@ class Padded(Leaf):
         self.data, self.shape, self.dtype = data, shape, data.dtype
 
     @property
-    def sharding(self) -> jax.sharding.Sharding:
-        """The sharding of the padded array."""
+    def stored_sharding(self) -> jax.sharding.Sharding:
         return self.data.sharding
 
     @property
@@ -93,6 +97,11 @@ class Padded(Leaf):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return jax.numpy.asarray, (np.asarray(self),)
+
+
+def sharding_of(leaf: Any) -> Any:
+    """How any leaf is stored; None for one that is on no device."""
+    return leaf.stored_sharding if isinstance(leaf, Leaf) else getattr(leaf, "sharding", None)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

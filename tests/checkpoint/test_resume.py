@@ -14,7 +14,7 @@ import zerojax
 from zerojax import CheckpointError
 from zerojax.__main__ import main
 from zerojax.disk.leaf import OnDisk
-from zerojax.padded import Padded
+from zerojax.padded import Padded, sharding_of
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_a_stage_3_step_that_has_just_saved_restores_and_repeats_itself(tmp_path
         state, _ = checkpoints.restore(later)
     assert_identical(state, before)
     for one, other in zip(jax.tree.leaves(state), jax.tree.leaves(later)):
-        assert type(one) is type(other) and one.sharding == other.sharding
+        assert type(one) is type(other) and sharding_of(one) == sharding_of(other)
     assert_identical(train(step, state, 2, 5), later)
 
 
@@ -61,7 +61,7 @@ def test_offloaded_state_is_saved_as_it_was_and_restored_where_it_was(tmp_path, 
         later = train(step, state, 2, 5)
         state, _ = checkpoints.restore(later)
     odd = state["opt"][0].trace["odd"]
-    assert isinstance(odd, OnDisk) if disk else odd.sharding.memory_kind == "pinned_host"
+    assert isinstance(odd, OnDisk) if disk else sharding_of(odd).memory_kind == "pinned_host"
     assert_matches_plain(state, 2)
     assert_identical(train(step, state, 2, 5), later)
 

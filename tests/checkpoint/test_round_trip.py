@@ -21,7 +21,7 @@ from orbax.checkpoint import v1 as ocp
 import zerojax
 from zerojax import CheckpointError
 from zerojax.checkpoint import background, storage, values
-from zerojax.padded import Padded
+from zerojax.padded import Padded, sharding_of
 
 
 def round_trip(directory, state, like, **options):
@@ -93,7 +93,7 @@ def test_any_layout_restores_into_any_other(data):
         patch.setattr(storage, "_CHUNK_BYTES", data.draw(st.sampled_from([16, 100, 2**22])))
         [restored] = round_trip(directory, [sharded(array, *data.draw(layouts))], [like])
     np.testing.assert_array_equal(restored, array)
-    assert type(restored) is type(like) and restored.sharding == like.sharding
+    assert type(restored) is type(like) and sharding_of(restored) == sharding_of(like)
     if isinstance(like, Padded):
         assert np.count_nonzero(restored.data) == array.size
 

@@ -99,6 +99,6 @@ def test_adapters_merged_inside_a_scan():
 
 
 def test_nnx_variables_that_hold_refs_are_refused():
-    objects = nnx.vars_as(steps.nnx_objects(), ref=True)
-    with pytest.raises(zerojax.StepError, match=r"nnx\.vars_as"):
+    objects = nnx.with_vars(steps.nnx_objects(), ref=True)
+    with pytest.raises(zerojax.StepError, match=r"nnx\.with_vars"):
         steps.wrap(lambda model, x: model(x))(objects[0], steps.batch()["x"])

@@ -157,9 +157,9 @@ def _is_wide(dtype: Any) -> bool:
 def _placement(like: Any, shape: Shape, mesh: Mesh | None) -> tuple[Sharding | None, Shape]:
     """A sharding and a padded shape. None stands for a leaf that is tied to no device."""
     if isinstance(like, OnDisk):
-        return like.sharding, like.layout.stored_shape
+        return like.stored_sharding, like.layout.stored_shape
     if isinstance(like, Padded):
-        return like.sharding, like.data.shape
+        return like.stored_sharding, like.data.shape
     if isinstance(like, jax.Array):
         is_tied = like.committed or len(like.sharding.device_set) > 1
         return like.sharding if is_tied else None, shape

@@ -21,6 +21,7 @@ from zerojax.compiler.flow import Edge, Flow, Link
 from zerojax.compiler.graph import PRODUCTS, Phase, Value
 from zerojax.compiler.layout import Devices, Layout, choose_dim
 from zerojax.options import Options
+from zerojax.padded import sharding_of
 
 # The first stage that shards each role.
 SHARDED_FROM = {Role.OPTIMIZER: 1, Role.GRADIENT: 2, Role.PARAMETER: 3, Role.FROZEN: 3}
@@ -134,7 +135,7 @@ def _choose(shape: tuple[int, ...], shards: int, never: set[int], awkward: set[i
 
 def _arrival(item: Input, leaves: Sequence[Any], devices: Devices) -> tuple[Any, ...] | None:
     """The partition spec of a leaf that is on the step's mesh already."""
-    sharding = None if item.leaf is None else getattr(leaves[item.leaf], "sharding", None)
+    sharding = None if item.leaf is None else sharding_of(leaves[item.leaf])
     if item.role is Role.BATCH or not isinstance(sharding, NamedSharding):
         return None
     return tuple(sharding.spec) if sharding.mesh.shape == devices.mesh.shape else None

@@ -11,6 +11,7 @@ from zerojax.compiler.flow import Edge, Flow
 from zerojax.compiler.graph import Phase, Value
 from zerojax.disk.leaf import OnDisk
 from zerojax.options import Options, Store
+from zerojax.padded import sharding_of
 
 
 def choose(
@@ -40,7 +41,7 @@ def choose(
 def store_of(leaf: Any) -> Store | None:
     if isinstance(leaf, OnDisk):
         return leaf.layout.store
-    kind = getattr(getattr(leaf, "sharding", None), "memory_kind", None)
+    kind = getattr(sharding_of(leaf), "memory_kind", None)
     return "host" if kind == "pinned_host" else None
 
 

@@ -114,7 +114,7 @@ def _known(var: Any, contents: Any) -> Value:
     if isinstance(contents, jax.Ref):
         raise StepError(
             "The step reads or changes a jax.Ref, which cannot be sharded in place. Pass arrays "
-            "and return the new ones. For NNX, use nnx.vars_as(model, ref=False, hijax=False), "
+            "and return the new ones. For NNX, use nnx.with_vars(model, ref=False, hijax=False), "
             "and nnx.jit in place of jax.jit."
         )
     value = _value(var)

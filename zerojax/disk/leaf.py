@@ -45,8 +45,7 @@ class OnDisk(Leaf):
         return OnDisk.of(data, self.layout)
 
     @property
-    def sharding(self) -> jax.sharding.Sharding:
-        """How it is split into shards."""
+    def stored_sharding(self) -> jax.sharding.Sharding:
         return self.layout.sharding
 
     @property
@@ -63,7 +62,9 @@ class OnDisk(Leaf):
             ]
         except OSError as error:
             raise failure(layout.store, error) from error
-        return jax.make_array_from_single_device_arrays(layout.stored_shape, self.sharding, shards)
+        return jax.make_array_from_single_device_arrays(
+            layout.stored_shape, layout.sharding, shards
+        )
 
     def block_until_ready(self) -> "OnDisk":
         return self

@@ -58,6 +58,9 @@ def causal_attention(
         half = half_precision or dtype != jnp.float32
         kernel = "cudnn" if half and _cudnn_runs(q.shape[-1]) else "xla"
     if kernel == "xla":
+        if dtype == jnp.float16 and jax.default_backend() == "cpu":  # JAX's refuses that pair
+            wide = (x.astype(jnp.float32) for x in (q, k, v))
+            return jax.nn.dot_product_attention(*wide, is_causal=True).astype(dtype)
         return jax.nn.dot_product_attention(q, k, v, is_causal=True)
     if dtype == jnp.float32:
         # bf16 in fp16 runs too: no loss scale protects the cotangents of a cast made here.
