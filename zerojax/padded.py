@@ -113,7 +113,7 @@ def _trim(data: jax.Array, shape: tuple[int, ...], whole: Any) -> jax.Array:
 _ARRAY_ATTRIBUTES = frozenset(
     {"T", "mT", "at", "astype", "copy", "flatten", "ravel", "reshape", "squeeze", "swapaxes"}
     | {"all", "any", "argmax", "argmin", "clip", "dot", "max", "mean", "min", "std", "sum", "take"}
-    | {"tobytes", "tolist", "transpose", "var"}
+    | {"conj", "imag", "real", "round", "tobytes", "tolist", "transpose", "var"}
 )
 
 

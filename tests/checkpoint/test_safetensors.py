@@ -19,6 +19,7 @@ import zerojax
 from zerojax import CheckpointError, ZeroJaxWarning
 from zerojax.__main__ import main
 from zerojax.checkpoint import write_safetensors
+from zerojax.padded import sharding_of
 
 WEIGHT = np.random.default_rng(0).normal(size=(101, 67)).astype(np.float32)
 
@@ -135,7 +136,7 @@ def test_layers_of_several_files_are_stacked_and_transposed_into_shards(tmp_path
     loaded = zerojax.load_safetensors(tmp_path, like, convert=convert)
     expected = np.stack([WEIGHT.T + i for i in range(3)]).astype(jnp.bfloat16)
     assert_identical(loaded, {"stack": expected, "lora": like["lora"]})
-    assert loaded["stack"].sharding == like["stack"].sharding
+    assert sharding_of(loaded["stack"]) == sharding_of(like["stack"])
 
 
 def test_an_abstract_nnx_model_is_loaded_sharded(tmp_path):
