@@ -19,7 +19,7 @@ PARTS = {
     "bench": ["-m", "zerojax.bench", "gpt2_small", "stage2", "--json"],
     "options": ["benchmarks/options.py", "--json", RESULT],
     "kernels": ["benchmarks/kernels.py", "--json", RESULT],
-    "offload": ["benchmarks/offload.py", "--json", RESULT],
+    "offload": ["benchmarks/offload.py", "--only", "host", "--json", RESULT],
 }
 
 
