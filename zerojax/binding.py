@@ -81,6 +81,7 @@ class Binding:
         others = set(index.values()) - set(self._donated_indices)
         self._kept = _picker(sorted(others))
         self._checked_buffers = False
+        self._by_type: list[tuple[Any, Any]] | None = None
         self._replaces_on_mesh = [
             i
             for i in dict(self._moves).keys() & set(self._donated_indices)
@@ -217,11 +218,23 @@ class Binding:
             args = list(args)
             for i in self._wrapped:
                 args[i] = stored(args[i])
+        if self._has_deleted(args):  # some versions of JAX would crash on it, not raise
+            _require_alive(program, call)
         outputs = executable(*args, *own)
         count = len(program.computed)
         for i, layout in self._padded:
             outputs[i] = as_leaf(outputs[i], layout)
         return self._result([*outputs[:count], *placed, *given, *self._constants]), outputs[count:]
+
+    def _has_deleted(self, args: Sequence[Any]) -> bool:
+        if self._by_type is None:
+            kinds: dict[Any, list[int]] = collections.defaultdict(list)
+            for i, arg in enumerate(args):
+                if isinstance(arg, jax.Array):
+                    kinds[type(arg)].append(i)
+            # A method taken from the class runs through `map` with no Python for each leaf.
+            self._by_type = [(kind.is_deleted, _picker(indices)) for kind, indices in kinds.items()]
+        return any(any(map(is_deleted, pick(args))) for is_deleted, pick in self._by_type)
 
     def _spent(self, leaves: Sequence[Any]) -> set[int]:
         """The donated leaves that are on the mesh in another layout, and only once in the call."""

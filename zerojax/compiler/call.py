@@ -123,7 +123,7 @@ def parameter_names(fn: Callable[..., Any]) -> list[str]:
 
 def both_spellings(fn: Callable[..., Any], arguments: Any) -> set[int | str]:
     """`arguments`, each by position and by name, as a call may pass it either way."""
-    spellings = set(arguments or ())
+    spellings: set[int | str] = set(arguments or ())
     for position, name in enumerate(parameter_names(fn)):
         if position in spellings or name in spellings:
             spellings |= {position, name}
