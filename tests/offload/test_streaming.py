@@ -11,7 +11,7 @@ import steps
 from offloading import memory_of, where
 
 import zerojax
-from zerojax.padded import Padded
+from zerojax.padded import Padded, sharding_of
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -46,7 +46,7 @@ def test_optimizer_offload_equals_the_plain_step(store, stage, microbatches):
     assert where(results["optimizer"]) == {memory_of(store)}
     assert where(results["weights"]) == {"device"}
     moment = results["optimizer"][0].trace["w1"]
-    assert np.prod(moment.sharding.shard_shape(moment.shape)) == moment.size // 4
+    assert np.prod(sharding_of(moment).shard_shape(moment.shape)) == moment.size // 4
 
 
 @pytest.mark.parametrize(
