@@ -9,6 +9,7 @@ import optax
 import pytest
 import steps
 
+from zerojax import DynamicLossScale
 from zerojax.models import GPT, GPTConfig, make_batch, make_state, train_step
 
 TEXT = np.frombuffer("".join(topics.values()).encode("ascii", "ignore"), np.uint8).astype(np.int32)
@@ -34,12 +35,15 @@ def plain_curve():
     ("options", "tolerance"),
     [
         ({"stage": 0, "remat": "dots"}, 1e-4),
-        ({"stage": 1, "precision": "fp16"}, 0.01),
+        # The default scale overflows once on this model, which leaves the run one update behind.
+        ({"stage": 1, "precision": "fp16", "loss_scale": DynamicLossScale(1024)}, 0.01),
         ({"stage": 2, "precision": "bf16", "microbatches": 2}, 0.02),
         ({"stage": 3, "remat": "layers", "saved_activations": "host"}, 1e-4),
     ],
 )
 def test_the_loss_follows_the_plain_fp32_curve(options, tolerance):
-    losses = curve(steps.wrap(train_step, 2, **options))
+    step = steps.wrap(train_step, 2, **options)
+    losses = curve(step)
+    assert step.stats.skipped_steps == 0
     np.testing.assert_allclose(losses, plain_curve(), rtol=tolerance)
     assert losses[-10:].mean() < losses[0] - 1.2  # the text differs between Python versions
