@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from zerojax import distributed
+from zerojax.compiler import _compat
 from zerojax.compiler.analysis import Input
 from zerojax.compiler.call import NUMBERS, Call, Slot
 from zerojax.compiler.layout import Layout
@@ -218,7 +219,7 @@ class Binding:
             args = list(args)
             for i in self._wrapped:
                 args[i] = stored(args[i])
-        if self._has_deleted(args):  # some versions of JAX would crash on it, not raise
+        if _compat.CRASHES_ON_DELETED_ARRAYS and self._has_deleted(args):
             _require_alive(program, call)
         outputs = executable(*args, *own)
         count = len(program.computed)

@@ -7,6 +7,9 @@ from typing import Any
 import jax
 from jax._src import core, dtypes
 
+# Later versions raise when an executable is given a deleted array.
+CRASHES_ON_DELETED_ARRAYS = jax.__version_info__ < (0, 11, 2)
+
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr, closed or not, and the values of its constants."""
