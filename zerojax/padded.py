@@ -69,6 +69,9 @@ class Leaf:
             )
         return getattr(self.__jax_array__(), name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return jax.numpy.asarray, (np.asarray(self),)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype})"
 
@@ -94,9 +97,6 @@ class Padded(Leaf):
 
     def is_deleted(self) -> bool:
         return self.data.is_deleted()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return jax.numpy.asarray, (np.asarray(self),)
 
 
 def sharding_of(leaf: Any) -> Any:

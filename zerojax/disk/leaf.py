@@ -71,6 +71,3 @@ class OnDisk(Leaf):
 
     def is_deleted(self) -> bool:
         return False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return jax.numpy.asarray, (np.asarray(self),)
