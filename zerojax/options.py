@@ -9,6 +9,7 @@ from typing import Any, Literal
 from zerojax.errors import ConfigError, suggestion
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_BITS = {"weights": (8,), "grads": (8, 4)}
 
 
 def _require(ok: bool, name: str, value: Any, wanted: str) -> None:
@@ -114,6 +115,10 @@ class Options:
     offload_optimizer: Store | None = None
     offload_params: Store | None = None
     offload_fraction: float = 1.0
+    data_axes: str | Sequence[str] | None = None
+    shard_group: int | None = None
+    gather_group: int | None = None
+    quantize: Sequence[str] | Mapping[str, int] = ()
     min_shard_size: int = 2**14
     donate: bool = True
     batch_argnums: int | str | Sequence[int | str] | None = None
@@ -159,16 +164,51 @@ class Options:
                 "Set remat='layers' too."
             )
         self._check_offload()
+        self._check_groups()
+        self._check_quantize()
+
+    def _check_groups(self) -> None:
+        if self.data_axes is not None:
+            axes = self.data_axes
+            names = tuple(axes) if isinstance(axes, list | tuple) else (axes,)
+            ok = all(isinstance(name, str) for name in names) and 0 < len(names) == len(set(names))
+            _require(ok, "data_axes", axes, "the names of the mesh's axes that split the batch")
+            object.__setattr__(self, "data_axes", names)
+        for name in ("shard_group", "gather_group"):
+            if getattr(self, name) is not None:
+                _count(self, name, 1)
+        if self.gather_group is not None:
+            self._needs_stage("gather_group", 3)
+
+    def _check_quantize(self) -> None:
+        given = (self.quantize,) if isinstance(self.quantize, str) else self.quantize
+        wanted = "any of ('weights', 'grads'), or bits such as {'weights': 8, 'grads': 4}"
+        ok = isinstance(given, Mapping | list | tuple | set)
+        ok = ok and all(isinstance(name, str) and name in _BITS for name in given)
+        _require(ok, "quantize", given, wanted)
+        bits = dict(given) if isinstance(given, Mapping) else dict.fromkeys(given, 8)
+        for name, count in bits.items():
+            ok = type(count) is int and count in _BITS[name]
+            _require(ok, f"quantize[{name!r}]", count, " or ".join(map(str, _BITS[name])) + " bits")
+        object.__setattr__(self, "quantize", bits or ())
+
+    def _needs_stage(self, name: str, least: int) -> None:
+        if self.stage < least:
+            raise ConfigError(
+                f"{name} needs what stage {least} shards, and this is stage={self.stage}. "
+                f"Set stage={least}, or drop it."
+            )
+
+    def bits(self, name: Literal["weights", "grads"]) -> int | None:
+        """The width to which `quantize` cuts these on the wire, if it does."""
+        return self.quantize.get(name) if isinstance(self.quantize, Mapping) else None
 
     def _check_offload(self) -> None:
         for name, least in (("offload_optimizer", 1), ("offload_params", 3)):
             value = getattr(self, name)
             require_store(name, value)
-            if value is not None and self.stage < least:
-                raise ConfigError(
-                    f"{name} needs what stage {least} shards, and this is stage={self.stage}. "
-                    f"Set stage={least}, or drop it."
-                )
+            if value is not None:
+                self._needs_stage(name, least)
         share = self.offload_fraction
         ok = type(share) in (int, float) and 0 <= share <= 1
         _require(ok, "offload_fraction", share, "a number from 0 to 1")

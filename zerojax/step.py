@@ -103,7 +103,7 @@ class Step:
     # Lazy: a decorator runs at import, and must not start JAX before `init_distributed` does.
     @functools.cached_property
     def _devices(self) -> Devices:
-        return Devices.of(self._given_mesh)
+        return Devices.of(self._given_mesh, self.options)
 
     @functools.cached_property
     def _guard(self) -> distributed.CallGuard | None:

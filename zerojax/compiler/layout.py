@@ -39,7 +39,9 @@ class Devices:
     shard_axes: tuple[str, ...]
 
     @classmethod
-    def of(cls, mesh: Mesh | AbstractMesh | None = None) -> "Devices":
+    def of(
+        cls, mesh: Mesh | AbstractMesh | None = None, options: Options | None = None
+    ) -> "Devices":
         """The roles of the axes of `mesh`, by default of all devices on one axis."""
         mesh = data_mesh() if mesh is None else mesh
         if not isinstance(mesh, Mesh | AbstractMesh):
