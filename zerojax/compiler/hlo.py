@@ -1,10 +1,17 @@
-"""Reads the collectives out of a compiled program's text."""
+"""Reads the collectives out of a compiled program's text, with what each puts on the wire.
+
+Gathers and reductions are costed as rings that visit each node's devices in a row, which is how
+NCCL runs large ones. An all-to-all or a permute sends straight to its targets.
+"""
 
 import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 _KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
 _COLLECTIVE = re.compile(rf" = (.*?) ({_KINDS})(-start)?\(")
@@ -13,10 +20,13 @@ _CALLEE = re.compile(r"(?:body|calls|to_apply|true_computation|false_computation
 _BRANCHES = re.compile(r"branch_computations=\{([^}]*)\}")
 _TRIPS = re.compile(r"known_trip_count\W+n\W+(\d+)")
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
-# Groups are listed, given as the shape of an array of ranks, or as axes of a mesh.
-_LISTED = re.compile(r"replica_groups=\{\{([\d,]*)\}")
-_SHAPED = re.compile(r"replica_groups=\[\d+,(\d+)\]")
-_MESH = re.compile(r"replica_groups=mesh\[([^\]]*)\].*?\{([^}]*)\}")
+# Groups are listed, given as a reshaped and transposed range of ranks, or as axes of a mesh.
+_LISTED = re.compile(r"(?:replica_groups|source_target_pairs)=\{(\{\d[\d,{}]*\})\}")
+_RANGE = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
+_SHAPED = re.compile(rf"replica_groups=\[\d+,(\d+)\]<={_RANGE}")
+_MESH = re.compile(
+    rf"replica_groups=mesh\[([^\]]*)\](?:, device_ids=\((?:{_RANGE}|([\d,]+))\))? \{{([^}}]*)\}}"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +37,8 @@ class Collective:
       bytes: The size of the whole arrays: after a gather, before a reduction.
       group: How many devices take part in each instance of it.
       times: How often a step runs it. Both branches of a `cond` count.
+      sent: The bytes that a device sends each time, as a mean over all the devices.
+      between_nodes: The part of those that goes to another node.
     """
 
     kind: str
@@ -34,54 +46,118 @@ class Collective:
     bytes: int
     group: int
     times: int
+    sent: float
+    between_nodes: float
 
 
-def collectives(text: str, devices: int) -> list[Collective]:
-    computations: dict[str, list[str]] = {}
-    entry, lines = "", []
-    for line in text.splitlines():
-        if header := _HEADER.match(line):
-            lines = computations[header[2]] = []
-            entry = header[2] if header[1] else entry
-        else:
-            lines.append(line)
+class Traffic(NamedTuple):
+    """The bytes that a device sends in one step, and the part of them that leaves its node."""
+
+    sent: int
+    between_nodes: int
+
+
+def traffic(found: Iterable[Collective]) -> Traffic:
+    totals = [(c.times * c.sent, c.times * c.between_nodes) for c in found]
+    return Traffic(*(round(sum(pair[i] for pair in totals)) for i in range(2)))
+
+
+def collectives(text: str, devices: int, nodes: Sequence[int] | None = None) -> list[Collective]:
+    """`nodes` has each device's node, in the mesh's flat order. By default they share one."""
+    node_of = np.zeros(devices, int) if nodes is None else np.asarray(nodes)
+    entry, bodies = computations(text)
 
     def visit(name: str, times: int) -> Iterator[Collective]:
-        for line in computations.get(name, ()):
+        for line in bodies.get(name, ()):
             if found := _COLLECTIVE.search(line):
-                yield _describe(found, _group(line, devices), times)
+                yield _describe(found, _groups(line, devices), node_of, times)
             elif "-done(" not in line:
                 trips = _TRIPS.search(line)
-                callees = _CALLEE.findall(line)
-                callees += [n.strip(" %") for m in _BRANCHES.findall(line) for n in m.split(",")]
-                for callee in callees:
+                for callee in callees(line):
                     yield from visit(callee, times * int(trips[1] if trips else 1))
 
     return list(visit(entry, 1))
 
 
-def _group(line: str, devices: int) -> int:
+def computations(text: str) -> tuple[str, dict[str, list[str]]]:
+    """The name of the entry, and each computation's lines in the order of the schedule."""
+    bodies: dict[str, list[str]] = {}
+    entry, lines = "", []
+    for line in text.splitlines():
+        if header := _HEADER.match(line):
+            lines = bodies[header[2]] = []
+            entry = header[2] if header[1] else entry
+        else:
+            lines.append(line)
+    return entry, bodies
+
+
+def callees(line: str) -> list[str]:
+    branches = [name.strip(" %") for found in _BRANCHES.findall(line) for name in found.split(",")]
+    return _CALLEE.findall(line) + branches
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(n) for n in text.split(",") if n]
+
+
+def _ranks(shape: str, order: str | None) -> np.ndarray:
+    dims = _numbers(shape)
+    ranks = np.arange(math.prod(dims)).reshape(dims)
+    return ranks.transpose(_numbers(order)) if order else ranks
+
+
+def _groups(line: str, devices: int) -> list[list[int]]:
+    """The ranks in each group, or for a permute in each pair of source and target."""
     if listed := _LISTED.search(line):
-        return listed[1].count(",") + 1
+        return [_numbers(group) for group in re.findall(r"\{([\d,]+)\}", listed[1])]
     if shaped := _SHAPED.search(line):
-        return int(shaped[1])
+        return _ranks(shaped[2], shaped[3]).reshape(-1, int(shaped[1])).tolist()
     if mesh := _MESH.search(line):
-        sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh[1]))
-        used = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh[2])
-        return math.prod(int(part or sizes[name]) for name, part in used)
-    return devices
+        ranks = _ranks(mesh[2], mesh[3]) if mesh[2] else _numbers(mesh[4] or "") or range(devices)
+        return _along_axes(np.ravel(ranks), mesh[1], mesh[5])
+    return [list(range(devices))]
 
 
-def _describe(found: re.Match[str], group: int, times: int) -> Collective:
+def _along_axes(ranks: np.ndarray, axes: str, used: str) -> list[list[int]]:
+    """`'x':(2)4` is the factor of 4 in axis x that comes after a factor of 2."""
+    sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", axes)}
+    place, first = np.arange(ranks.size), np.arange(ranks.size)
+    for name, before, part in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", used):
+        size = int(part or sizes[name])
+        stride = math.prod(list(sizes.values())[list(sizes).index(name) :])
+        stride //= int(before or 1) * size
+        first -= place // stride % size * stride
+    return ranks[np.argsort(first, kind="stable")].reshape(len(set(first)), -1).tolist()
+
+
+def _describe(
+    found: re.Match[str], groups: list[list[int]], node_of: np.ndarray, times: int
+) -> Collective:
     arrays = _ARRAY.findall(found[1])
-    kind = found[2]
-    if found[3] and (kind in ("all-gather", "reduce-scatter") or found[1].startswith("((")):
+    kind, group = found[2], len(groups[0])
+    if found[3] and kind == "collective-permute":
+        arrays = [array for array in arrays if array[2]]  # the scalars are its context
+        arrays = arrays[: -(-len(arrays) // 2)]
+    elif found[3] and (kind in ("all-gather", "reduce-scatter") or found[1].startswith("((")):
         # The start of an asynchronous collective returns its operands, then its results.
         arrays = arrays[len(arrays) // 2 :]
-    elif found[3] and kind == "collective-permute":
-        arrays = arrays[:1]
     sizes: Counter[str] = Counter()
     for dtype, bits, dims in arrays:
-        sizes[dtype] += math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) // 8
+        sizes[dtype] += math.prod(_numbers(dims)) * int(bits or 8) // 8
     total = sizes.total() * (group if kind == "reduce-scatter" else 1)
-    return Collective(kind, tuple(dtype for dtype, _ in sizes.most_common()), total, group, times)
+    shares = np.sum([_shares(kind, ranks, node_of[ranks]) for ranks in groups], 0)
+    sent, between = (total * shares / node_of.size).tolist()
+    dtypes = tuple(dtype for dtype, _ in sizes.most_common())
+    return Collective(kind, dtypes, total, group, times, sent, between)
+
+
+def _shares(kind: str, ranks: list[int], nodes: np.ndarray) -> tuple[float, float]:
+    """How many whole arrays one group sends in all, and how many of them between nodes."""
+    size, members = len(ranks), np.unique(nodes, return_counts=True)[1]
+    if kind == "collective-permute":
+        return ranks[0] != ranks[1], len(members) > 1
+    if kind == "all-to-all":
+        return size - 1, (members * (size - members)).sum() / size
+    on_each_hop = (2 if kind == "all-reduce" else 1) * (size - 1) / size
+    return on_each_hop * size, on_each_hop * len(members) if len(members) > 1 else 0
