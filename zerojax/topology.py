@@ -1,16 +1,18 @@
-"""Meshes: the default one, and GPUs to compile for on a machine that has none."""
+"""Meshes that follow the network, and GPUs to compile for on a machine that has none."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import topologies
+from jax.experimental import mesh_utils, topologies
 from jax.sharding import Mesh
 
 from zerojax.errors import ConfigError
 
 DATA_AXIS = "data"
+MODEL_AXIS = "model"
+GPUS_PER_HOST = 8
 
 _H100 = """gpu_device_info {
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
@@ -18,7 +20,7 @@ _H100 = """gpu_device_info {
   shared_memory_per_core: 233472 core_count: 132 fpus_per_core: 128
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   clock_rate_ghz: 1.7 memory_bandwidth: 3350000000000 l2_cache_size: 52428800
-  device_memory_size: 85899345920
+  device_memory_size: MEMORY
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
   cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES } }
 platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 }
@@ -26,16 +28,63 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 """
 
 
+def nodes_of(devices: Sequence[Any]) -> list[int]:
+    """A number for each device, which those joined by fast links share.
+
+    That is a TPU slice, or for GPUs a host or NVLink domain, which JAX calls a slice too. Where
+    the devices name no slices it is a process.
+    """
+    slices = [getattr(device, "slice_index", 0) for device in devices]
+    if len(set(slices)) > 1 or devices[0].platform == "tpu":
+        return slices
+    return [device.process_index for device in devices]
+
+
+def _arranged(devices: Sequence[Any], model: int) -> np.ndarray:
+    """`devices` as `[data, model]`: node after node, and on a TPU along the torus."""
+    nodes: dict[int, list[Any]] = {}
+    for node, device in sorted(zip(nodes_of(devices), devices), key=lambda x: (x[0], x[1].id)):
+        nodes.setdefault(node, []).append(device)
+    # JAX lays out only whole slices, and only with the model axis inside each.
+    whole = devices[0].platform == "tpu" and len(devices) == devices[0].client.device_count()
+    blocks = [
+        mesh_utils.create_device_mesh(
+            (len(node) // model, model), node, allow_split_physical_axes=True
+        ).ravel()
+        if whole and len(node) % model == 0
+        else node
+        for node in nodes.values()
+    ]
+    return np.concatenate(blocks).reshape(-1, model)
+
+
 def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
-    """`devices`, by default all of them, on one data axis."""
-    return Mesh(np.array(jax.devices() if devices is None else devices), (DATA_AXIS,))
+    """`devices` on one data axis. By default all of them, with each node's side by side."""
+    ordered = _arranged(jax.devices(), 1).ravel() if devices is None else np.array(devices)
+    return Mesh(ordered, (DATA_AXIS,))
 
 
-def h100_mesh(count: int) -> Mesh:
+def tensor_mesh(degree: int, devices: Iterable[Any] | None = None) -> Mesh:
+    """A ("data", "model") mesh whose model axis joins `degree` neighbours. For 1, `data_mesh`."""
+    chosen = None if devices is None else list(devices)
+    count = len(chosen or jax.devices())
+    if type(degree) is not int or degree < 1 or count % degree:
+        sizes = ", ".join(str(n) for n in range(1, count + 1) if count % n == 0)
+        raise ConfigError(
+            f"A tensor-parallel degree of {degree!r} does not divide the {count} devices. "
+            f"Use one of {sizes}."
+        )
+    if degree == 1:
+        return data_mesh(chosen)
+    return Mesh(_arranged(chosen or jax.devices(), degree), (DATA_AXIS, MODEL_AXIS))
+
+
+def h100_mesh(count: int, memory: int = 80 << 30) -> Mesh:
     """A mesh of `count` H100s, eight to a host, that programs compile for but cannot run on."""
+    shape = f"{-(-count // GPUS_PER_HOST)}x1x{min(count, GPUS_PER_HOST)}"
     try:
         topology = topologies.get_topology_desc(
-            platform="cuda", target_config=_H100, topology=f"{-(-count // 8)}x1x{min(count, 8)}"
+            platform="cuda", target_config=_H100.replace("MEMORY", str(memory)), topology=shape
         )
     except (RuntimeError, NotImplementedError) as error:
         raise ConfigError(

@@ -1,112 +1,17 @@
-"""The devices of a step, and how one array is laid out over them. Only shapes are read."""
+"""How one array is laid out over the devices of a step. Only shapes are read."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from zerojax.errors import ConfigError
+from zerojax.compiler.devices import Devices
 from zerojax.options import Options, Store
-from zerojax.topology import data_mesh
-
-_DATA_NAMES = ("replica", "data", "dp", "batch", "fsdp")
-
-
-def with_auto_axes(mesh: Any) -> Any:
-    """Placement is ours and XLA's to work out, not part of the arrays' types."""
-    return (
-        mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names)) if mesh.axis_names else mesh
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Devices:
-    """A mesh, and what its axes are for.
-
-    Attributes:
-      data_axes: The batch is split over these.
-      shard_axes: The data axes that state is sharded over.
-    """
-
-    mesh: Any  # a Mesh or an AbstractMesh
-    data_axes: tuple[str, ...]
-    shard_axes: tuple[str, ...]
-
-    @classmethod
-    def of(
-        cls, mesh: Mesh | AbstractMesh | None = None, options: Options | None = None
-    ) -> "Devices":
-        """The roles of the axes of `mesh`, by default of all devices on one axis."""
-        mesh = data_mesh() if mesh is None else mesh
-        if not isinstance(mesh, Mesh | AbstractMesh):
-            raise ConfigError(
-                f"mesh={mesh!r} is not a mesh. Pass jax.make_mesh((n,), ('data',)), or None."
-            )
-        names = tuple(mesh.axis_names)
-        data = names if len(names) == 1 else tuple(name for name in names if name in _DATA_NAMES)
-        if not data:
-            raise ConfigError(
-                f"None of the mesh's axes {names} is a data axis. "
-                f"Give the axis that splits the batch one of the names {_DATA_NAMES}."
-            )
-        return cls(with_auto_axes(mesh), data, data)
-
-    @property
-    def count(self) -> int:
-        """The number of parts that the batch is split into."""
-        return math.prod(self.mesh.shape[name] for name in self.data_axes)
-
-    @property
-    def shards(self) -> int:
-        """The number of parts that state is split into."""
-        return math.prod(self.mesh.shape[name] for name in self.shard_axes)
-
-    @property
-    def model_axes(self) -> tuple[str, ...]:
-        """The axes that belong to the user's own model parallelism."""
-        sizes = self.mesh.shape
-        return tuple(name for name in sizes if name not in self.data_axes and sizes[name] > 1)
-
-    @functools.cached_property
-    def platform(self) -> str:
-        """One of "cpu", "gpu" and "tpu"."""
-        if isinstance(self.mesh, Mesh):
-            return self.mesh.devices.flat[0].platform
-        return getattr(self.mesh.abstract_device, "platform", "cpu")
-
-    @functools.cached_property
-    def processes(self) -> int:
-        """How many processes run the step: one for a mesh that is only compiled for."""
-        if jax.process_count() == 1 or not isinstance(self.mesh, Mesh):
-            return 1
-        return len({device.process_index for device in self.mesh.devices.flat})
-
-    def rows(self, axis: int | None) -> P:
-        """The spec of an array that has the batch along `axis`."""
-        return P() if axis is None else P(*[None] * axis, self.data_axes)
-
-    def split(self, dim: int | None) -> P:
-        """The spec of state that is sharded along `dim`."""
-        return P() if dim is None else P(*[None] * dim, self.shard_axes)
-
-    def pin(self, x: jax.Array, spec: P) -> jax.Array:
-        """Places `x` over the data axes, and leaves the model axes to XLA."""
-        if self.model_axes:
-            spec = P(*[entry or P.UNCONSTRAINED for entry in (*spec, *[None] * x.ndim)[: x.ndim]])
-        return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
-
-    def on_each(self, fn: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
-        """`fn`, run by each device on its own part of arrays that have these specs."""
-        manual = set(self.mesh.axis_names) - set(self.model_axes)
-        return jax.shard_map(
-            fn, mesh=self.mesh, in_specs=ins, out_specs=outs, axis_names=manual, check_vma=False
-        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ from jax import tree_util
 
 from zerojax.compiler import pmean
 from zerojax.compiler.call import ARRAYS, NUMBERS, Call, Slot, Spec, Static, paths_of, spec_of
+from zerojax.compiler.devices import with_auto_axes
 from zerojax.compiler.graph import Graph, prune
-from zerojax.compiler.layout import with_auto_axes
 from zerojax.compiler.trace import trace
 from zerojax.errors import StepError, ZeroJaxError
 
