@@ -4,9 +4,15 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from zerojax.errors import ConfigError, suggestion
+from zerojax.units import parse_bytes
+
+if TYPE_CHECKING:
+    Stage = int  # a step has chosen a number by the time that the compiler reads it
+else:
+    Stage = int | Literal["auto"]
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _BITS = {"weights": (8,), "grads": (8, 4)}
@@ -100,7 +106,8 @@ def require_store(name: str, value: Any) -> None:
 class Options:
     """Everything about a wrapped step but its mesh. `docs/api.md` explains each field."""
 
-    stage: int = 2
+    stage: Stage = 2
+    memory_budget: int | float | str | None = None
     microbatches: int = 1
     microbatch_statistics: bool = False
     precision: Literal["bf16", "fp16"] | None = None
@@ -126,7 +133,7 @@ class Options:
     axis_name: str | None = None
 
     def __post_init__(self) -> None:
-        _one_of(self, "stage", 0, 1, 2, 3)
+        _one_of(self, "stage", 0, 1, 2, 3, "auto")
         _one_of(self, "precision", None, "bf16", "fp16")
         _one_of(self, "communication_dtype", None, *DTYPES)
         _one_of(self, "accumulator_dtype", "fp32", "bf16")
@@ -163,9 +170,23 @@ class Options:
                 f"saved_activations={self.saved_activations!r} places what `remat` saves. "
                 "Set remat='layers' too."
             )
+        self._check_budget()
         self._check_offload()
         self._check_groups()
         self._check_quantize()
+
+    def _check_budget(self) -> None:
+        if (budget := self.memory_budget) is None:
+            return
+        size = parse_bytes(budget) if isinstance(budget, str) else budget
+        wanted = "the bytes of one device, such as 40e9 or '40GB'"
+        _require(_is_positive(size), "memory_budget", budget, wanted)
+        object.__setattr__(self, "memory_budget", math.ceil(size or 0))
+        if not self.is_auto:
+            raise ConfigError(
+                f"memory_budget is what stage='auto' chooses by, and this is stage={self.stage}. "
+                "Set stage='auto', or drop it."
+            )
 
     def _check_groups(self) -> None:
         if self.data_axes is not None:
@@ -193,7 +214,7 @@ class Options:
         object.__setattr__(self, "quantize", bits or ())
 
     def _needs_stage(self, name: str, least: int) -> None:
-        if self.stage < least:
+        if not self.is_auto and self.stage < least:
             raise ConfigError(
                 f"{name} needs what stage {least} shards, and this is stage={self.stage}. "
                 f"Set stage={least}, or drop it."
@@ -217,6 +238,10 @@ class Options:
                 "offload_fraction is the share of the optimizer's state that is offloaded. "
                 "Set offload_optimizer='host' too, or drop it."
             )
+
+    @property
+    def is_auto(self) -> bool:
+        return self.stage == "auto"
 
     @property
     def skips(self) -> bool:

@@ -1,4 +1,8 @@
-"""Sizes as people read them."""
+"""Sizes and times as people read and write them."""
+
+import re
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?(?:e\+?\d{1,2})?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def format_bytes(count: float) -> str:
@@ -6,3 +10,15 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def parse_bytes(text: str) -> float | None:
+    """The bytes in "40GB", "1.5 GiB" or "4e10", or None if `text` is no size."""
+    if not (found := _SIZE.fullmatch(text.strip())):
+        return None
+    power = " kmgt".index((found[2] or " ").lower())
+    return float(found[1]) * (1024 if found[3] else 1000) ** power
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"

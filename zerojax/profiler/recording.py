@@ -16,9 +16,9 @@ from zerojax.compiler.layout import Devices
 from zerojax.compiler.passes import remat
 from zerojax.compiler.staging import Stager
 from zerojax.errors import StepError
+from zerojax.hardware import peak_flops
 from zerojax.profiler import flops, timing
 from zerojax.profiler.flops import Flops, Module
-from zerojax.profiler.peaks import peak_flops
 from zerojax.step import Step
 
 

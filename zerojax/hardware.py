@@ -1,0 +1,103 @@
+"""The one table of facts about accelerators: what MFU is measured against, and plans are made for.
+
+The figures are the vendors' nominal ones, in the servers that each device is usually rented in.
+"""
+
+import dataclasses
+import os
+import re
+from typing import Any
+
+from zerojax.errors import ConfigError, suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """One JAX device. Rates are in bytes a second, and in one direction.
+
+    Attributes:
+      kind: As `device.device_kind` spells it.
+      flops: Of dense bf16 products.
+      node: How many devices the fast links join: a server, a rack or a TPU pod.
+      link: The rate of those links.
+      network: The device's share of the network between nodes.
+      host_memory: Its share of its host's memory.
+    """
+
+    name: str
+    kind: str
+    flops: float
+    memory: int
+    memory_rate: float
+    node: int
+    link: float
+    network: float
+    host_link: float
+    host_memory: int
+
+    @property
+    def platform(self) -> str:
+        return "tpu" if "TPU" in self.kind else "cpu" if self.kind == "cpu" else "gpu"
+
+    @property
+    def usable_share(self) -> float:
+        """Of `memory`, what JAX takes for its arrays."""
+        if self.platform != "gpu":
+            return 1.0
+        names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+        return float(next(filter(None, map(os.environ.get, names)), 0.75))
+
+
+# The first pattern found in a device's kind counts. After the kind: TFLOP/s, GiB, GB/s of memory,
+# devices in a node, GB/s of link, network and host link, and GiB of the host's memory.
+_ROWS = (
+    ("H100-NVL", r"H100.*NVL", "NVIDIA H100 NVL", 835, 93, 3900, 8, 64, 25, 64, 128),
+    ("H200-NVL", r"H200.*NVL", "NVIDIA H200 NVL", 835, 140, 4800, 8, 64, 25, 64, 128),
+    ("H100-PCIe", r"H[18]00.*PCIe", "NVIDIA H100 PCIe", 756, 79, 2000, 8, 64, 25, 64, 128),
+    ("H100", r"H100", "NVIDIA H100 80GB HBM3", 989, 79, 3350, 8, 450, 50, 64, 256),
+    ("H800", r"H800", "NVIDIA H800", 989, 79, 3350, 8, 200, 50, 64, 256),
+    ("H200", r"H200", "NVIDIA H200", 989, 140, 4800, 8, 450, 50, 64, 256),
+    ("GB200", r"GB200", "NVIDIA GB200", 2500, 184, 8000, 72, 900, 50, 225, 224),
+    ("B200", r"B200", "NVIDIA B200", 2250, 178, 7700, 8, 900, 50, 64, 256),
+    ("A100-40GB", r"A[18]00.*40GB", "NVIDIA A100-SXM4-40GB", 312, 39, 1555, 8, 300, 25, 32, 128),
+    ("A100", r"A[18]00", "NVIDIA A100-SXM4-80GB", 312, 79, 2039, 8, 300, 25, 32, 256),
+    ("L40S", r"L40S", "NVIDIA L40S", 362, 44, 864, 8, 32, 6.25, 32, 128),
+    ("L4", r"\bL4\b", "NVIDIA L4", 121, 22, 300, 8, 32, 1.5, 32, 48),
+    ("TPU-v4", r"TPU v4", "TPU v4", 275, 32, 1200, 4096, 270, 6.25, 16, 96),
+    ("TPU-v5e", r"TPU v5 ?(lite|e)", "TPU v5 lite", 197, 16, 819, 256, 180, 3.125, 16, 48),
+    ("TPU-v5p", r"TPU v5", "TPU v5", 459, 95, 2765, 8960, 540, 6.25, 16, 112),
+    ("TPU-v6e", r"TPU v6", "TPU v6 lite", 918, 32, 1640, 256, 360, 12.5, 32, 176),
+)
+_UNITS = (1e12, 2**30, 1e9, 1, 1e9, 1e9, 1e9, 2**30)
+_BY_PATTERN = {
+    pattern: Hardware(name, kind, *(figure * unit for figure, unit in zip(figures, _UNITS)))  # pyright: ignore[reportArgumentType]
+    for name, pattern, kind, *figures in _ROWS
+}
+TABLE = {hardware.name: hardware for hardware in _BY_PATTERN.values()}
+# Only its proportions matter: they rank the choices of stage="auto".
+CPU = Hardware("CPU", "cpu", 1e11, 0, 1e10, 1, 5e9, 1e9, 1e10, 0)
+
+
+def named(name: str) -> Hardware:
+    """Case, hyphens and the word TPU do not matter: "h100", "v5e" and "TPU v5e" are all known."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[-_ ]|nvidia|tpu|sxm|80gb", "", text.lower())
+
+    known = {plain(title): hardware for title, hardware in TABLE.items()}
+    if found := known.get(plain(name)) or known.get(plain(name).removesuffix("s")):
+        return found
+    raise ConfigError(f"{name!r} is not a known device. {suggestion(name.upper(), TABLE)}")
+
+
+def of(device: Any) -> Hardware | None:
+    """The facts about a JAX device, real or abstract, if it is in the table."""
+    kind = getattr(device, "device_kind", "")
+    found = (hardware for pattern, hardware in _BY_PATTERN.items() if re.search(pattern, kind))
+    return None if "MIG" in kind else next(found, None)
+
+
+def peak_flops(device: Any) -> float | None:
+    """FLOP/s of `device` at its best, or None if that is not known."""
+    found = of(device)
+    return found and found.flops
