@@ -51,6 +51,18 @@ def test_auto_batch_keys_come_from_the_real_batch(read):
         read({"train_micro_batch_size_per_gpu": 2}).for_step(48, 4, True)
 
 
+def test_a_tensor_parallel_group_takes_one_share_of_the_batch(read):
+    config = read({"train_micro_batch_size_per_gpu": 3, "tensor_parallel": {"autotp_size": 2}})
+    assert config.batch_sizes(8) == (12, 3, 1)
+    assert dict(config.make_mesh().shape) == {"data": 4, "model": 2}
+    with pytest.raises(ConfigError, match="does not divide 3 devices"):
+        config.batch_sizes(3)
+
+
+def test_a_batch_size_alone_leaves_the_micro_batches_to_auto(read):
+    assert read(zero("auto") | {"train_batch_size": 48}).for_step(48, 4, True) == {}
+
+
 HUGGING_FACE = {
     "fp16": {"enabled": "auto", "loss_scale": 128},
     "bf16": {"enabled": "auto"},
@@ -156,6 +168,29 @@ NVME = {"device": "nvme", "nvme_path": "/disk"}
             {"remat": "layers", "saved_activations": "host"},
         ),
         ({"activation_checkpointing": {"partition_activations": False}}, {"remat": None}),
+        (zero(zero_quantized_weights=True), {"quantize": {"weights": 8}}),
+        (
+            zero(zero_quantized_weights=True, zero_quantized_gradients="true"),
+            {"quantize": {"weights": 8, "grads": 4}},
+        ),
+        (
+            zero(zero_hpz_partition_size=8, mics_shard_size=64),
+            {"gather_group": 8, "shard_group": 64},
+        ),
+        (
+            zero(zero_hpz_partition_size=1, mics_shard_size=-1),
+            {"gather_group": None, "shard_group": None},
+        ),
+        (
+            zero(2, zero_quantized_gradients=True, mics_shard_size=2),
+            {"quantize": (), "shard_group": None},
+        ),
+        ({"tensor_parallel": {"autotp_size": 4}}, {"tensor_parallel": 4}),
+        ({"tensor_parallel": {"autotp_size": 0, "tp": {"tp_size": 2}}}, {"tensor_parallel": 2}),
+        (zero("auto"), {"stage": "auto"}),
+        ({"autotuning": {"enabled": True, "fast": True}}, {"stage": "auto"}),
+        (zero("all") | {"autotuning": {"enabled": True}}, {"stage": "auto"}),
+        ({"autotuning": {"enabled": False}}, {"stage": 0}),
         ({"curriculum_learning": {"enabled": False, "min_difficulty": 8}}, {"stage": 0}),
     ],
 )
@@ -182,6 +217,12 @@ def test_each_offload_has_its_own_folder_and_shares_aio(read):
             zero(zero_quantized_nontrainable_weights=True),
             r":4: zero_optimization\.zero_q.*unsupported",
         ),
+        (zero(mics_shard_size=-2), r":4: zero_optimization\.mics_shard_size: .*1 or more"),
+        (zero("all"), r":3: zero_optimization\.stage: 'all' is not valid"),
+        ({"tensor_parallel": {"autotp_size": -1}}, ":3: .*1 or more"),
+        ({"tensor_parallel": {"autotp_size": 2, "tp": {"tp_size": 4}}}, ":5: .*disagrees"),
+        ({"tensor_parallel": {"autotp": 2}}, ":3: .*Did you mean 'autotp_size'"),
+        (optimizer("OneBitAdam") | zero(1), ":3: .*OneBitAdam needs stage 0"),
         (zero(stge=1), r":4: zero_optimization\.stge.*Did you mean 'stage'"),
         (zero(5), r":3: zero_optimization\.stage: stage=5"),
         (zero("three"), r":3: zero_optimization\.stage: 'three' is not valid"),
@@ -221,16 +262,27 @@ def test_refusals_name_the_file_the_line_and_the_key(read, contents, message):
         read(contents)
 
 
-def test_a_lost_report_or_a_misplaced_key_warns(read):
+def test_a_lost_report_a_misplaced_key_or_idle_autotuning_warns(read):
     with pytest.warns(zerojax.ZeroJaxWarning, match="Comet"):
         read({"comet": {"enabled": True}})
     with pytest.warns(zerojax.ZeroJaxWarning, match=r"belongs at zero_optimization\.stage"):
         assert read({"stage": 3}).stage == 0
+    with pytest.warns(zerojax.ZeroJaxWarning, match="nothing is tuned at a fixed stage"):
+        assert read(zero(1) | {"autotuning": {"enabled": True}}).stage == 1
 
 
 FULL = {
     **HUGGING_FACE,
-    **zero(reduce_bucket_size=5e8, offload_optimizer=NVME),
+    **zero(
+        reduce_bucket_size=5e8,
+        offload_optimizer=NVME,
+        zero_quantized_weights=True,
+        zero_quantized_gradients=True,
+        zero_hpz_partition_size=2,
+        mics_shard_size=4,
+    ),
+    "tensor_parallel": {"autotp_size": 2},
+    "autotuning": {"enabled": False},
     "train_micro_batch_size_per_gpu": 2,
     "note\nwrap.stage = 1": "text",
     "flops_profiler": {"enabled": True, "module_depth": 2},
@@ -241,7 +293,7 @@ FULL = {
 def test_check_config_accounts_for_each_key_and_prints_an_equal_gin_file(read, tmp_path, capsys):
     contents = {key.replace(".", ""): value for key, value in FULL.items()}
     config = read(contents)
-    assert main(["check-config", str(tmp_path / "ds.json"), "--devices", "4"]) == 0
+    assert main(["check-config", str(tmp_path / "ds.json"), "--devices", "8"]) == 0
     printed = capsys.readouterr().out
     (tmp_path / "same.gin").write_text(printed)
     assert load_config(tmp_path / "same.gin") == config
@@ -315,6 +367,13 @@ def test_lamb_follows_deepspeeds_formula(read):
         ratio = np.clip(np.linalg.norm(p) / np.linalg.norm(u), 0.01, 0.3)
         p = p - 0.1 * np.sqrt(1 - 0.999**t) / (1 - 0.9**t) * ratio * u
     np.testing.assert_allclose(actual, p, atol=1e-5)
+
+
+def test_onebit_adam_takes_deepspeeds_parameters(read):
+    params = {"lr": 0.1, "weight_decay": 0.01, "freeze_step": 2, "bias_correction": True}
+    config = read(optimizer("onebitadam", **params, cuda_aware=False, comm_backend_name="nccl"))
+    expected = zerojax.onebit_adam(0.1, weight_decay=0.01, freeze_step=2)
+    np.testing.assert_array_equal(_updated(config.make_optimizer())[2], _updated(expected)[2])
 
 
 def test_torch_adam_brings_pytorchs_decay(read):

@@ -8,6 +8,7 @@ import pytest
 
 import zerojax
 from zerojax import ConfigError, load_config
+from zerojax.commands import bench
 from zerojax.config import build, load
 from zerojax.models import GPTConfig
 from zerojax.options import Options
@@ -201,6 +202,7 @@ def test_bundled_configs_load_by_name(path):
         config == load_config("gpt2_tiny", path) == load_config("gpt2_tiny", f"configs/{path.name}")
     )
     assert config != load_config("gpt2_tiny") or path.stem == "gpt2_tiny"
+    assert path.stem in bench.__doc__ or path.stem in ("gpt2", "stage1", "stage2")
 
 
 def test_the_largest_preset_is_gpt2_xl():

@@ -153,13 +153,11 @@ def test_a_new_run_does_not_replace_a_model(job, tmp_path, capsys):
 
 
 REFUSED = {
-    "LLaVA-VL--LLaVA-NeXT--zero3pp": "zero_quantized_weights",
-    "NVlabs--VILA--zero3_mics_mini_fixed": "mics_shard_size",
     "deepspeedai--DeepSpeedExamples--bf16_full": "bf16_master_weights_and_grads",
-    "deepspeedai--DeepSpeedExamples--deepspeed_bsz4k_onebitadam_config_seq128_nccl": "OneBitAdam",
     "deepspeedai--DeepSpeedExamples--deepspeed_bsz64k_lamb_config_seq128": "sparse_attention",
-    "hiyouga--LLaMA-Factory--ds_z2_autotp_config": "autotp_size",
 }
+# The device counts that their batch keys or group sizes need.
+DEVICES = {"Megatron": "1", "zero3pp": "32", "mics": "64"}
 public = pytest.mark.parametrize("path", sorted(PUBLIC.glob("*.json")), ids=lambda path: path.stem)
 
 
@@ -179,7 +177,7 @@ def test_public_configs_train(path, job, tmp_path):
         flags += [
             f"--gin_param={kind}/Disk.path={str(tmp_path)!r}" for kind in ("optimizer", "params")
         ]
-    devices = "1" if "Megatron" in path.stem else "2"  # its batch keys only fit one device
+    devices = next((count for word, count in DEVICES.items() if word in path.stem), "2")
     finished("-m", "zerojax", *job("run", path), *flags, JAX_NUM_CPU_DEVICES=devices)
     losses = list(metric(tmp_path / "run").values())
     assert np.mean(losses[-10:]) < np.mean(losses[:10])

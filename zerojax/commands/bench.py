@@ -1,8 +1,9 @@
 """Train a GPT on real text at each ZeRO stage, and print its speed and memory.
 
 Configs are layered in order, for example: gpt2_xl stage3 remat. The bundled ones are gpt2_tiny (the
-default model), gpt2_small, gpt2_medium, gpt2_large, gpt2_xl, llama_tiny, stage0 to stage3, fp32,
-bf16, fp16, accumulate, clip, remat and offload.
+default model), gpt2_small, gpt2_medium, gpt2_large, gpt2_xl, llama_tiny, llama_70b, stage0 to
+stage3, auto, fp32, bf16, fp16, accumulate, clip, remat, offload, tensor_parallel, hybrid, quantize,
+zeropp and onebit.
 """
 
 import argparse
@@ -25,6 +26,7 @@ _COLUMNS = (
     ("MFU", "mfu", "{:.1%}".format),
     ("state MB", "state_bytes", lambda size: f"{size / 1e6:,.1f}"),
     ("peak MB", "peak_bytes", lambda size: f"{size / 1e6:,.1f}"),
+    ("sent MB", "wire_bytes", lambda size: f"{size / 1e6:,.1f}"),
     ("compile s", "compile_s", "{:.1f}".format),
     ("first loss", "first_loss", "{:.4f}".format),
     ("last loss", "last_loss", "{:.4f}".format),
@@ -35,20 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("configs", nargs="*", metavar="CONFIG", help="gin or JSON files, or bundled configs")
     add("--gin_file", "--gin-file", action="append", default=[], help="the same, as a flag")
-    arguments.add_gin_params(parser)
+    arguments.add_scaling(parser)
     add("--data", metavar="FILE", help="text or .jsonl (default: Python's language reference)")
     add("--json", action="store_true", help="print one JSON object for each stage")
-
-
-def _load(args: argparse.Namespace) -> Any:
-    """The config, over the tiny GPT if it names no model of its own."""
-    from zerojax.config import load
-
-    files = [*args.configs, *args.gin_file]
-    said = {binding.key for binding in load.read(files, args.gin_param, {}).bindings}
-    if "Config.model" in said:
-        return load.load_config(*files, gin_params=args.gin_param)
-    return load.load_config("gpt2_tiny", *files, gin_params=args.gin_param)
 
 
 def _line(cells: list[str]) -> str:
@@ -59,7 +50,11 @@ def _line(cells: list[str]) -> str:
 def _row(result: dict[str, Any]) -> str:
     if "error" in result:
         return f"{_line([str(result['stage'])])}  {result['error']}"
-    return _line(["-" if result[key] is None else show(result[key]) for _, key, show in _COLUMNS])
+    row = _line(["-" if result[key] is None else show(result[key]) for _, key, show in _COLUMNS])
+    chosen = (
+        f"{name}={value!r}" for name, value in (result["auto"] or {}).get("chosen", {}).items()
+    )
+    return f"{row}  auto: {', '.join(chosen)}" if result["auto"] else row
 
 
 def _json(result: dict[str, Any]) -> str:
@@ -75,9 +70,10 @@ def run(args: argparse.Namespace) -> int:
     import jax
 
     import zerojax
+    from zerojax.training import setup
     from zerojax.training.benchmark import Benchmark
 
-    config = _load(args)
+    config = setup.load([*args.configs, *args.gin_file], arguments.gin_lines(args))
     chosen = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not chosen and jax.config.values["jax_num_cpu_devices"] < 0:
         jax.config.update("jax_num_cpu_devices", config.bench.cpu_devices)

@@ -43,7 +43,8 @@ def run(args: argparse.Namespace) -> None:
     config = reading.config(args.file)
     if args.devices:
         sizes = config.batch_sizes(args.devices)
-        _comment("{} rows an update = {} x {} micro-batches x ".format(*sizes) + str(args.devices))
+        parts = args.devices // config.tensor_parallel
+        _comment("{} rows an update = {} x {} micro-batches x {}".format(*sizes, parts))
     if config.missing:
         print()
         _comment('These are "auto". Define them here, or pass them to load_config:')

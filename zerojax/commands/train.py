@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="of the weights, the dropout and the order of rows")
     for name, flag in _FILLERS.items():
         add(flag, dest=name, type=float, metavar="X", help=f'fills "auto" {name}')
-    arguments.add_gin_params(parser)
+    arguments.add_scaling(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
     zerojax.init_distributed()
     flags = {name: value for name, value in vars(args).items() if value is not None}
-    lines = list(args.gin_param)
+    lines = arguments.gin_lines(args)
     lines += [
         f"Config.{name} = {flags[name]!r}" for name in ("model", "batch_size") if name in flags
     ]

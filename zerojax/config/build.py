@@ -25,6 +25,7 @@ _SECTIONS = {"monitors": Monitors, "profiler": Profiler, "train": Train, "bench"
 _CONFIG = {
     "batch_size": int | None,
     "micro_batch_size": int | None,
+    "tensor_parallel": int,
     "optimizer": Optimizer | None,
     "scheduler": Scheduler | None,
     "model": str | GPTConfig | LlamaConfig | None,

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from zerojax.config import auto, recipes
-from zerojax.config.account import APPLIED, NO_MEANING, REFUSED, Entry, Keys
+from zerojax.config.account import APPLIED, NO_MEANING, REFUSED, UNSUPPORTED, Entry, Keys
 from zerojax.config.bindings import Binding, Macro, Reference
 from zerojax.config.deepspeed_keys import ZERO
 from zerojax.errors import suggestion
@@ -28,6 +28,8 @@ def translate(
 ) -> tuple[list[Binding], list[Entry]]:
     keys = Keys(text, source)
     stage = _zero(keys)
+    _scaling(keys, stage)
+    _tensor_parallel(keys)
     _batch(keys, keywords)
     _precision(keys, keywords, stage)
     _clipping(keys, keywords)
@@ -63,10 +65,25 @@ def _batch(keys: Keys, keywords: Mapping[str, Any]) -> None:
         keys.bind(auto.BATCH_KEYS[1], "wrap.microbatches", 1)
 
 
+def _stage(keys: Keys) -> int:
+    """Binds the stage, and returns the highest that the job may run at."""
+    path, tune = ZERO + "stage", "autotuning.enabled"
+    tuned = keys.take(tune, bool)
+    if keys.is_value("zero_optimization"):
+        path, stage = "zero_optimization", int(keys.take("zero_optimization", bool) or 0)
+    else:
+        stage = keys.take(path, int, auto=True, unset=("all",) if tuned else ())
+    if stage == _AUTO or (stage is None and tuned):
+        keys.bind(path if stage else tune, "wrap.stage", _AUTO)
+        return 3
+    if tuned:
+        keys.note(tune, UNSUPPORTED, 'nothing is tuned at a fixed stage. Set the stage to "auto"')
+    keys.bind(path, "wrap.stage", stage or 0)
+    return stage or 0
+
+
 def _zero(keys: Keys) -> int:
-    path = "zero_optimization" if keys.is_value("zero_optimization") else ZERO + "stage"
-    stage = int(keys.take(path, bool if path == "zero_optimization" else int) or 0)
-    keys.bind(path, "wrap.stage", stage)
+    stage = _stage(keys)
     whole, cap = ZERO + "param_persistence_threshold", ZERO + "model_persistence_threshold"
     size, total = keys.take(whole, int), keys.take(cap, int)
     if stage != 3:
@@ -77,6 +94,37 @@ def _zero(keys: Keys) -> int:
     elif size is not None:
         keys.bind(whole, "wrap.min_shard_size", size and size + 1)
     return stage
+
+
+def _scaling(keys: Keys, stage: int) -> None:
+    """ZeRO++ and MiCS."""
+    # DeepSpeed's widths.
+    widths = {"weights": ("weights", 8), "gradients": ("grads", 4)}
+    switches = {f"{ZERO}zero_quantized_{key}": width for key, width in widths.items()}
+    bits = {path: width for path, width in switches.items() if keys.take(path, bool)}
+    groups = {}
+    for key, option, off in (
+        ("zero_hpz_partition_size", "gather_group", (0, 1)),
+        ("mics_shard_size", "shard_group", (-1, 0)),
+    ):
+        if (size := keys.take(ZERO + key, int)) not in (None, *off):
+            groups[ZERO + key] = f"wrap.{option}", size
+    if stage != 3:
+        keys.ignore(f"stage {stage} ignores it, as in DeepSpeed", *bits, *groups)
+        return
+    for path in bits:
+        keys.bind(path, "wrap.quantize", dict(bits.values()))
+    for path, (option, size) in groups.items():
+        keys.bind(path, option, size)
+
+
+def _tensor_parallel(keys: Keys) -> None:
+    paths = "tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size"
+    sizes = {path: size for path in paths if (size := keys.take(path, int)) not in (None, 0, 1)}
+    if len(set(sizes.values())) > 1:
+        keys.fail(paths[1], "it disagrees with autotp_size. Keep one of the two")
+    for path, size in sizes.items():
+        keys.bind(path, "Config.tensor_parallel", size)
 
 
 def _dtype(keys: Keys, path: str) -> str | None:
@@ -199,7 +247,7 @@ def _kind(keys: Keys, section: str, known: Mapping[str, str]) -> str | None:
     path = f"{section}.type"
     name = keys.take(path, str)
     if name is None and keys.has(section):
-        keys.fail(section, f"it needs a type. Choose from: {', '.join(set(known.values()))}")
+        keys.fail(section, f"it needs a type. Choose from: {', '.join(sorted({*known.values()}))}")
     if name is None or name.lower() in known:
         return name and known[name.lower()]
     hint = suggestion(name, set(known.values()))
@@ -213,6 +261,9 @@ def _optimizer(keys: Keys, keywords: Mapping[str, Any]) -> None:
     if not (kind := _kind(keys, "optimizer", known)):
         return
     bound = _params(keys, "optimizer", kind, keywords)
+    if kind == "OneBitAdam":
+        unused = "optimizer.params.bias_correction", "optimizer.params.eps_inside_sqrt"
+        keys.ignore("DeepSpeed's 1-bit Adam ignores it too", *unused)
     if kind in ("Adam", "AdamW"):
         mode, torch = "optimizer.params.adam_w_mode", "optimizer.params.torch_adam"
         decoupled = keys.take(mode, bool) is not False or kind == "AdamW"

@@ -17,6 +17,7 @@ SPELLINGS = {
     "zero_optimization.stage3_param_persitence_threshold": (
         "zero_optimization.param_persistence_threshold"
     ),
+    "tensor_parallel.tensor_parallel": "tensor_parallel.tp",
     "aio.thread_count": "aio.intra_op_parallelism",
     "aio.num_threads": "aio.intra_op_parallelism",
     "bf16.check_overflow": "bf16.check_grad_overflow",
@@ -35,7 +36,9 @@ _OFFLOAD_STAGING = "buffer_count buffer_size pipeline_read pipeline_write fast_i
 NO_MEANING = {
     **_each(
         _COLLECTIVES,
-        "allgather_size sparse_gradients disable_allgather seq_parallel_communication_data_type",
+        "allgather_size sparse_gradients disable_allgather seq_parallel_communication_data_type "
+        "tensor_parallel.tp_overlap_comm optimizer.params.cuda_aware "
+        "optimizer.params.comm_backend_name",
     ),
     **_each(
         _COLLECTIVES,
@@ -91,13 +94,20 @@ NO_MEANING = {
         "checkpoint.writer zero_optimization.elastic_checkpoint "
         "zero_optimization.gather_16bit_weights_on_model_save",
     ),
+    **_each(
+        "the model's own annotations say how its weights are split",
+        "tp_grain_size tp.tp_grain_size preset_model partition_config injection_policy_tuple "
+        "keep_module_on_host replace_with_kernel_inject kernel_inject dtype "
+        "vocab_parallel_lm_head vocab_parallel_ce_backend vocab_parallel_embedding",
+        "tensor_parallel.",
+    ),
+    "autotuning": "zerojax chooses from compiled programs, and runs no experiments",
     "fp16.auto_cast": "the operands of matrix products are always cast, inputs included",
     "amp.keep_batchnorm_fp32": "all but matrix products stay in fp32",
     "flops_profiler.recompute_fwd_factor": "recomputation is counted, not estimated",
 }
 
 _MASTERS = "masters and moments are always fp32"
-_PARALLEL = "shard over a mesh of your own, with wrap(mesh=...)"
 
 # Keys that change the maths or the memory unless they have one of these values.
 ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -111,17 +121,12 @@ ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
     "optimizer.params.dampening": ((0,), "use an optax optimizer in your step"),
     "scheduler.params.last_batch_iteration": ((-1,), "a checkpoint restores the schedule's count"),
     "checkpoint.use_node_local_storage": ((False,), "all processes write to one shared folder"),
-    "tensor_parallel.autotp_size": ((0, 1), _PARALLEL),
-    "tensor_parallel.tp.tp_size": ((1,), _PARALLEL),
-    "sequence_parallel_size": ((1,), _PARALLEL),
+    "sequence_parallel_size": ((1,), "shard over a mesh of your own, with wrap(mesh=...)"),
     ZERO + "load_from_fp32_weights": ((True,), "masters are restored as they were saved"),
     ZERO + "legacy_stage1": ((False,), "stage 1 has one form"),
     ZERO + "offload_optimizer.super_offload": ((False,), "plain offload is available"),
-    ZERO + "zero_quantized_weights": ((False,), "weights are gathered unquantized"),
-    ZERO + "zero_quantized_nontrainable_weights": ((False,), "frozen weights are not quantized"),
-    ZERO + "zero_quantized_gradients": ((False,), "gradients are reduced unquantized"),
-    ZERO + "zero_hpz_partition_size": ((0, 1), "weights have no second copy within a node"),
-    ZERO + "mics_shard_size": ((-1, 0), "state is sharded over all devices"),
+    ZERO + "zero_quantized_nontrainable_weights": ((False,), "weights are not stored quantized"),
+    ZERO + "zeropp_loco_param": ((), "quantized gradients have no error feedback"),
 }
 
 # Sections that are features of their own: refused unless they are switched off.
@@ -134,7 +139,6 @@ FEATURES = [
     "progressive_layer_drop",
     "eigenvalue",
     "elasticity",
-    "autotuning",
     "hybrid_engine",
     "quantize_training",
     "weight_quantization",
@@ -162,4 +166,5 @@ STRICT_SECTIONS = [
     "wandb",
     "optimizer",
     "scheduler",
+    "tensor_parallel",
 ]

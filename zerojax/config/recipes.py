@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import zerojax
 from zerojax import optimizers, schedules
 from zerojax.config.signatures import Parameter, parameters
 from zerojax.errors import ConfigError
 
 Rate = float | optax.Schedule
 Betas = tuple[float, float]
+FREEZE_STEP = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +82,19 @@ def _lamb(
     )
 
 
+def _onebit_adam(
+    rate: Rate,
+    mask: Any,
+    betas: Betas = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    freeze_step: int = FREEZE_STEP,
+) -> optax.GradientTransformation:
+    return zerojax.onebit_adam(
+        rate, *betas, eps, weight_decay=weight_decay, mask=mask, freeze_step=freeze_step
+    )
+
+
 def _lion(
     rate: Rate, mask: Any, betas: Betas = (0.9, 0.999), weight_decay: float = 0.0
 ) -> optax.GradientTransformation:
@@ -121,6 +136,7 @@ def _sgd(
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "Adam": _adam,
     "AdamW": _adamw,
+    "OneBitAdam": _onebit_adam,
     "Lamb": _lamb,
     "Lion": _lion,
     "Adagrad": _adagrad,

@@ -1,11 +1,13 @@
 """`Config`: everything that a file can say, and what `wrap` asks of it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optax
+from jax.sharding import Mesh
 
+from zerojax import topology
 from zerojax.config import auto, recipes
 from zerojax.config.bindings import Macro
 from zerojax.config.recipes import Optimizer, Scheduler
@@ -16,7 +18,14 @@ from zerojax.options import Options
 
 _OPTIONS = {field.name: field.default for field in dataclasses.fields(Options)}
 # What only a step with a gradient can use. An evaluation step runs with their defaults.
-_FOR_TRAINING = ("clip_norm", "remat", "saved_activations", "microbatches", "skip_nonfinite")
+_FOR_TRAINING = (
+    "clip_norm",
+    "remat",
+    "saved_activations",
+    "microbatches",
+    "skip_nonfinite",
+    "quantize",
+)
 
 
 class BatchSizes(NamedTuple):
@@ -33,6 +42,7 @@ class Config:
       options: The keywords for `wrap` that the config sets.
       batch_size: Rows in one update, over all devices.
       micro_batch_size: Rows that one device takes in one pass.
+      tensor_parallel: How many devices share each layer, and take the same rows.
       model: For `train` and `bench`: a `GPTConfig`, a `LlamaConfig`, or a name or folder.
       extras: The keywords bound to each of the caller's own configurables.
       source: The files that it was read from.
@@ -41,6 +51,7 @@ class Config:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     batch_size: int | None = None
     micro_batch_size: int | None = None
+    tensor_parallel: int = 1
     optimizer: Optimizer | None = None
     scheduler: Scheduler | None = None
     model: Any = None
@@ -53,12 +64,17 @@ class Config:
     _built: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        at_least(1, self, "batch_size", "micro_batch_size")
+        at_least(1, self, "batch_size", "micro_batch_size", "tensor_parallel")
         known = {k: v for k, v in self.options.items() if not isinstance(v, Macro)}
         Options.from_keywords(_consistent(known))
         for recipe in (self.optimizer, self.scheduler):
             if recipe and not auto.missing(recipe.params.values()):
                 recipes.check(recipe)
+        if self.is_onebit and (stage := self.options.get("stage", 0)) not in (0, "auto"):
+            raise ConfigError(
+                f"The optimizer OneBitAdam needs stage 0, and this is stage {stage}. "
+                "Set the stage to 0, or use Adam."
+            )
 
     def __getattr__(self, name: str) -> Any:
         if name not in _OPTIONS:
@@ -71,6 +87,10 @@ class Config:
         """The "auto" values that have not been filled."""
         params = [recipe.params for recipe in (self.optimizer, self.scheduler) if recipe]
         return auto.missing(value for part in (self.options, *params) for value in part.values())
+
+    @property
+    def is_onebit(self) -> bool:
+        return self.optimizer is not None and self.optimizer.type == "OneBitAdam"
 
     def fill(self, **keywords: Any) -> "Config":
         """A copy with "auto" values replaced. Keywords for values that are set do nothing."""
@@ -126,8 +146,41 @@ class Config:
         """A copy for a step that brings its own optimizer and schedule."""
         return dataclasses.replace(self, optimizer=None, scheduler=None)
 
+    def make_mesh(self, devices: Sequence[Any] | None = None) -> Mesh:
+        """`devices`, by default all: on the axis "data", and "model" with `tensor_parallel`."""
+        return topology.tensor_mesh(self.tensor_parallel, devices)
+
+    def mesh_for(self, given: Any) -> Any:
+        """The mesh of a step that was wrapped with this config and `mesh=given`."""
+        return self.make_mesh() if given is None and self.tensor_parallel > 1 else given
+
+    def check_split(self, parts: int) -> None:
+        """Raises unless the step's weights, split into `parts` by its own axes, are as promised."""
+        if self.tensor_parallel not in (1, parts):
+            found = "no weight is split" if parts == 1 else f"weights are split {parts} ways"
+            raise ConfigError(
+                f"{self.source} sets tensor_parallel={self.tensor_parallel}, but {found} over a "
+                f"model axis. Annotate the weights with the axis {topology.MODEL_AXIS!r}, as "
+                "nn.with_partitioning does, and create them with "
+                "zerojax.init(..., mesh=config.make_mesh()). Or set it to 1."
+            )
+
+    @property
+    def sets_batch(self) -> bool:
+        return bool(self.batch_size or self.micro_batch_size)
+
     def batch_sizes(self, devices: int, rows: int | None = None) -> BatchSizes:
-        """Solves batch = micro-batch x accumulation x devices, and checks the real `rows`."""
+        """Solves batch = micro-batch x accumulation x devices, and checks the real `rows`.
+
+        Each group of `tensor_parallel` devices counts as one.
+        """
+        devices, rest = divmod(devices, self.tensor_parallel)
+        if rest:
+            raise ConfigError(
+                f"{self.source} sets tensor_parallel={self.tensor_parallel}, which does not divide "
+                f"{devices * self.tensor_parallel + rest} devices. Use a size that does."
+            )
+        unit = "devices" if self.tensor_parallel == 1 else "tensor-parallel groups"
         whole, micro, passes = (
             self.batch_size,
             self.micro_batch_size,
@@ -143,7 +196,7 @@ class Config:
             raise ConfigError(f"{said}. Set train_batch_size, or Config.batch_size in gin.")
         if rows not in (None, whole):
             raise ConfigError(
-                f"{said}, which on {devices} devices is {whole} rows an update, but the batch has "
+                f"{said}, which on {devices} {unit} is {whole} rows an update, but the batch has "
                 f"{rows}. Pass the whole batch of one update, or change the config."
             )
         passes = passes or (max(1, whole // (micro * devices)) if micro else 1)
@@ -151,7 +204,7 @@ class Config:
         if whole != micro * passes * devices:
             raise ConfigError(
                 f"{said}, but {whole} rows are not micro-batch size x accumulation x {devices} "
-                f"devices. {micro} x {passes} x {devices} = {micro * passes * devices} would be."
+                f"{unit}. {micro} x {passes} x {devices} = {micro * passes * devices} would be."
             )
         return BatchSizes(whole, micro, passes)
 
@@ -162,7 +215,10 @@ class Config:
         return _consistent(keywords) | explicit
 
     def for_step(self, rows: int | None, devices: int, trains: bool) -> dict[str, Any]:
-        """Checks a step that is about to compile, and returns the keywords that depend on it."""
+        """Checks a step that is about to compile, and returns the keywords that depend on it.
+
+        `devices` is the number of parts that its batch is split into.
+        """
         if not trains:
             return {name: _OPTIONS[name] for name in _FOR_TRAINING}
         for name, maker in (("optimizer", "make_optimizer"), ("scheduler", "make_schedule")):
@@ -172,9 +228,11 @@ class Config:
                     f"Build it with config.{maker}(), or keep your own and pass "
                     "config.without_optimizer()."
                 )
-        if rows is None or not (self.batch_size or self.micro_batch_size):
+        if rows is None or not self.sets_batch:
             return {}
-        return {"microbatches": self.batch_sizes(devices, rows).gradient_accumulation_steps}
+        sizes = self.batch_sizes(devices * self.tensor_parallel, rows)
+        # A batch size alone leaves the count of micro-batches open, for stage="auto" to choose.
+        return {"microbatches": sizes.gradient_accumulation_steps} if self.micro_batch_size else {}
 
     def watch(self, step: Any) -> Any:
         """What runs the config's monitors and profiler around `step`, or None if it has neither."""

@@ -108,7 +108,7 @@ class Bench:
       peak_tflops: Of one device, for hardware whose peak zerojax does not know.
     """
 
-    stages: tuple[Literal[0, 1, 2, 3], ...] = ()
+    stages: tuple[Literal[0, 1, 2, 3, "auto"], ...] = ()
     steps: int = 20
     warmup: int = 3
     rows_per_device: int = 4

@@ -1,5 +1,6 @@
 """The measurements of `zerojax bench`: the same model, weights and batches at each stage."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,9 +14,9 @@ import tqdm
 
 import zerojax
 from zerojax import models, profiler
-from zerojax.config import Config
+from zerojax.config import Config, recipes
 from zerojax.errors import ConfigError
-from zerojax.training import hf_config, hub, setup, text
+from zerojax.training import setup, text
 
 _MAX_TEXT = 2**26  # bytes; a benchmark samples far fewer
 
@@ -33,24 +34,35 @@ def _text(path: str | None, key: str) -> bytes:
     return bytes(found)
 
 
+def _at(stage: int | str, config: Config) -> Config:
+    options = {**config.options, "stage": stage}
+    if stage != "auto":
+        options.pop("memory_budget", None)
+    return dataclasses.replace(config, options=options)
+
+
+def _stages(config: Config) -> list[int | str]:
+    """The config's stage, or else all that suit its other settings."""
+    if "stage" in config.options:
+        return [config.stage]
+    stages = []
+    for stage in range(4):
+        with contextlib.suppress(ConfigError):
+            stages.append(_at(stage, config).stage)
+    return stages
+
+
 class Benchmark:
     """Trains on the bytes of a text, so that no tokenizer is needed."""
 
     def __init__(self, config: Config, data: str | None = None) -> None:
         self.settings = settings = config.bench
         self.config = config = setup.completed(config, settings.warmup + settings.steps)
-        every = range(1 if config.offload_optimizer else 0, 4)
-        stages = settings.stages or ([config.stage] if "stage" in config.options else every)
+        stages = settings.stages or _stages(config)
         # Made now, so that a stage that does not suit the options is refused before any has run.
-        self.stages = {
-            stage: dataclasses.replace(config, options={**config.options, "stage": stage})
-            for stage in stages
-        }
-        shape = config.model
-        if shape is None:
-            raise ConfigError("Config.model is None. Set it to @GPTConfig(), or leave it out.")
-        if isinstance(shape, str):
-            shape = hf_config.read(hub.folder_of(shape, weights=False))
+        self.stages = {stage: _at(stage, config) for stage in stages}
+        self.mesh = config.make_mesh()
+        shape = setup.shape_of(config)
         self.length = setup.sequence_length(shape, config)
         self.rows = setup.batch_rows(config, jax.device_count(), settings.rows_per_device)
         self.model = setup.model_for(shape, config, self.rows)
@@ -69,10 +81,11 @@ class Benchmark:
     @functools.cached_property
     def counts(self) -> profiler.Module:
         """Parameters and FLOPs, from the scanned form of the model, which traces in a second."""
-        changes = {"scan": True, "attention": "xla"}
+        changes = {"scan": True, "attention": "xla", "model_axis": None}
         model = self.model.clone(config=dataclasses.replace(self.model.config, **changes))
         state = jax.eval_shape(lambda: self._make_state(model))
-        return profiler.count(zerojax.wrap(models.train_step), state, next(self._batches())).whole
+        step = zerojax.wrap(models.train_step, mesh=self.mesh)
+        return profiler.count(step, state, next(self._batches())).whole
 
     def describe(self) -> str:
         shape, device = self.model.config, jax.devices()[0]
@@ -82,6 +95,11 @@ class Benchmark:
             for name, value in self.config.wrap_keywords().items()
             if name != "stage" and value != getattr(defaults, name)
         ]
+        if self.config.tensor_parallel > 1:
+            changed.append(f"tensor_parallel={self.config.tensor_parallel}")
+        if (optimizer := self.config.optimizer) and self.config.is_onebit:
+            frozen = optimizer.params.get("freeze_step", recipes.FREEZE_STEP)
+            changed.append(f"1-bit Adam, which compresses after step {frozen}")
         return (
             f"{type(self.model).__name__} with {self.counts.parameters / 1e6:,.1f}M parameters "
             f"({shape.layers} layers of width {shape.width}) on {jax.device_count()} x "
@@ -93,29 +111,31 @@ class Benchmark:
     def _batches(self) -> Any:
         random = np.random.default_rng(self.settings.seed)
         windows = np.lib.stride_tricks.sliding_window_view(self.ids, self.length + 1)
+        own = setup.own_rows(self.mesh, self.rows)
         while True:
             starts = random.integers(len(windows), size=self.rows)
-            own = np.split(starts, jax.process_count())[jax.process_index()]
-            yield models.make_batch(windows[own].astype(np.int32))
+            yield models.make_batch(windows[starts[own]].astype(np.int32))
 
-    def run(self, stage: int) -> dict[str, Any]:
+    def run(self, stage: int | str) -> dict[str, Any]:
         """The figures of one stage, or an "error" if it does not fit in memory."""
         try:
             return self._measure(stage)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error) or jax.process_count() > 1:
                 raise
-            return {"stage": stage, "error": "out of memory: try remat, accumulate or offload"}
+            return {"stage": stage, "error": "out of memory: try --stage auto"}
 
-    def _measure(self, stage: int) -> dict[str, Any]:
+    def _measure(self, stage: int | str) -> dict[str, Any]:
         settings, config = self.settings, self.stages[stage]
         total = settings.warmup + settings.steps
         hidden = jax.process_index() != 0 or None  # None: shown only on a terminal
         with tqdm.tqdm(desc=f"stage {stage}", total=total, disable=hidden, leave=False) as bar:
-            state = jax.block_until_ready(
-                zerojax.init(lambda: self._make_state(self.model), offload=setup.store(config))
-            )
-            step = zerojax.wrap(models.train_step, config=config)
+            step = zerojax.wrap(models.train_step, mesh=self.mesh, config=config)
+            make = functools.partial(self._make_state, self.model)
+            start = time.perf_counter()
+            store = setup.store(setup.settle(step, make, self.rows, self.length))
+            choosing = time.perf_counter() - start
+            state = jax.block_until_ready(zerojax.init(make, mesh=self.mesh, offload=store))
             batches, losses = self._batches(), []
 
             def timed(count: int) -> float:
@@ -139,12 +159,12 @@ class Benchmark:
         peak = settings.peak_tflops * 1e12 if settings.peak_tflops else profiler.peak_flops(device)
         held = report["bytes_per_device"]
         return {
-            "stage": stage,
+            "stage": report["options"]["stage"],
             "tokens_per_s": self.rows * self.length / seconds,
             "step_time_s": seconds,
             "tflops_per_device": achieved / 1e12,
             "mfu": peak and achieved / peak,
-            "compile_s": max(0.0, first - seconds),
+            "compile_s": max(0.0, choosing + first - seconds),
             "first_loss": float(losses[0]),
             "last_loss": float(losses[-1]),
             "skipped_steps": int(step.stats.skipped_steps),
@@ -156,7 +176,8 @@ class Benchmark:
             "steps": settings.steps,
             "devices": devices,
             "device_kind": device.device_kind,
-            "options": config.wrap_keywords(),
+            "tensor_parallel": config.tensor_parallel,
+            "options": config.wrap_keywords() | (report["auto"] or {}).get("chosen", {}),
         }
 
 
@@ -167,5 +188,8 @@ _REPORTED = (
     "temporary_bytes",
     "peak_bytes",
     "collectives",
+    "wire_bytes",
+    "between_nodes_bytes",
+    "auto",
     "optimizer_kernel",
 )

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import traverse_util
+from flax import linen, traverse_util
 
 import zerojax
 from zerojax.checkpoint import write_safetensors
@@ -103,8 +103,10 @@ def load(folder: Path, model: GPT | Llama, like: Any = None) -> Any:
 
     if like is None:
         ids = np.zeros((1, 1), np.int32)
-        like = jax.eval_shape(model.init, jax.random.key(0), ids)["params"]
-    return zerojax.load_safetensors(folder, like, convert=convert)
+        like = linen.unbox(jax.eval_shape(model.init, jax.random.key(0), ids)["params"])
+    # Partitioning metadata would be part of the names.
+    loaded = zerojax.load_safetensors(folder, linen.unbox(like), convert=convert)
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(loaded))
 
 
 def export(
@@ -119,7 +121,7 @@ def export(
 
     Every process calls it. One parameter at a time is gathered.
     """
-    flat: Any = traverse_util.flatten_dict(params, sep=".")
+    flat: Any = traverse_util.flatten_dict(linen.unbox(params), sep=".")
     shapes, places = {}, {}
     for name, value in flat.items():
         leaf = _Leaf(name, config)

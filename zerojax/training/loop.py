@@ -1,6 +1,7 @@
 """The training loop of `zerojax train`: resume, train, evaluate, save, export."""
 
 import dataclasses
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import zerojax
 from zerojax import models
 from zerojax.config import Config, Monitors
 from zerojax.errors import ConfigError
+from zerojax.step import Step
 from zerojax.training import hf_config, hf_weights, hub, setup, tokens
 from zerojax.training.tokenizer import Tokenizer
 
@@ -34,6 +36,7 @@ class Job:
         if absent := [f"--{name}" for name, value in needed.items() if not value]:
             raise ConfigError(f"Pass {' and '.join(absent)}, or set them in a gin file.")
         self.output = Path(settings.output or "").expanduser()
+        self.mesh = config.make_mesh()
         self.rows = setup.batch_rows(config, jax.device_count(), _ROWS_PER_DEVICE)
 
         self.origin = None
@@ -54,6 +57,7 @@ class Job:
                 f"The tokenizer has {self.tokenizer.size} tokens, but the model's vocab_size is "
                 f"{shape.vocab_size}. Raise that, or pass another --tokenizer."
             )
+        self.tx = config.make_optimizer()
         self.data = self._tokenize(settings.data)
         self.held_out = self._tokenize(settings.eval_data) if settings.eval_data else None
 
@@ -72,48 +76,55 @@ class Job:
             "seed": self.settings.seed,
         }
 
-    def _start(self, checkpoints: zerojax.Checkpointer) -> tuple[models.TrainState, int, int]:
-        """The state, the steps taken and the rows seen: of the newest checkpoint, or fresh."""
-        tx, store = self.config.make_optimizer(), setup.store(self.config)
+    def _make_state(self, params: Any = None) -> models.TrainState:
+        return models.make_state(self.model, self.tx, jax.random.key(self.settings.seed), params)
 
-        def make(params: Any = None) -> models.TrainState:
-            return models.make_state(self.model, tx, jax.random.key(self.settings.seed), params)
+    def _store(self, step: Step) -> Any:
+        return setup.store(setup.settle(step, self._make_state, self.rows, self.length))
 
-        if not checkpoints.numbers():
-            if (self.output / "model").exists():
-                raise ConfigError(
-                    f"{self.output / 'model'} exists, and this new run would replace it. "
-                    "Move it, or use another --output."
-                )
-            weights = None if self.settings.from_scratch else self.origin
-            if weights and not store:
-                return zerojax.init(make, hf_weights.load(weights, self.model)), 0, 0
-            state = zerojax.init(make, offload=store)
-            if weights:
-                state = state.replace(params=hf_weights.load(weights, self.model, state.params))
-            return state, 0, 0
-        # Abstract leaves are restored to the devices, where offloaded state may not fit.
-        like = zerojax.init(make, offload=store) if store else jax.eval_shape(make)
-        state, info = checkpoints.restore(like)
-        saved = info.client_state
+    def _begin(self, step: Step) -> models.TrainState:
+        if (self.output / "model").exists():
+            raise ConfigError(
+                f"{self.output / 'model'} exists, and this new run would replace it. "
+                "Move it, or use another --output."
+            )
+        weights, store = None if self.settings.from_scratch else self.origin, self._store(step)
+        init = functools.partial(zerojax.init, self._make_state, mesh=self.mesh, offload=store)
+        if weights and not store:
+            return init(hf_weights.load(weights, self.model))
+        state = init()
+        if weights:
+            state = state.replace(params=hf_weights.load(weights, self.model, state.params))
+        return state
+
+    def _resume(
+        self, step: Step, checkpoints: zerojax.Checkpointer
+    ) -> tuple[models.TrainState, int, int]:
+        """The state, the steps taken and the rows seen, from the newest checkpoint."""
+        like = jax.eval_shape(self._make_state)
+        # The batch size comes first, since stage="auto" places the state by it.
+        saved = checkpoints.restore(like.step, subtree="step")[1].client_state
         if changed := [name for name, now in self._identity().items() if saved.get(name) != now]:
             raise ConfigError(
                 f"{self.output} holds a run with another {' and '.join(changed)}. "
                 "Resume it with its own, or start anew in another --output."
             )
-        if not (self.config.batch_size or self.config.micro_batch_size):
+        if not self.config.sets_batch:
             sized = dataclasses.replace(self.config, batch_size=saved["rows"])
             self.rows = sized.batch_sizes(jax.device_count()).train_batch_size
+        # Abstract leaves are restored to the devices, where offloaded state may not fit.
+        if store := self._store(step):
+            like = zerojax.init(self._make_state, mesh=self.mesh, offload=store)
+        state, info = checkpoints.restore(like)
         _say(f"Resuming from step {info.number}.")
-        return state, info.number, saved["seen"]
+        return state, info.number, info.client_state["seen"]
 
-    def _evaluate(self, step: Any, state: models.TrainState) -> float:
+    def _evaluate(self, step: Step, state: models.TrainState, passes: int) -> float:
         assert self.held_out
         # One micro-batch at a time, since that is what is known to fit.
-        sizes = self.config.batch_sizes(jax.device_count(), self.rows)
-        passes = sizes.gradient_accumulation_steps
-        most = self.settings.eval_batches * passes
-        batches = tokens.evaluation_batches(self.held_out, self.length, self.rows // passes, most)
+        rows, most = self.rows // passes, self.settings.eval_batches * passes
+        own = setup.own_rows(self.mesh, rows)
+        batches = tokens.evaluation_batches(self.held_out, self.length, rows, most, own)
         results = jax.device_get([step(state, batch) for batch in batches])
         total = sum(float(result["loss"]) * int(result["tokens"]) for result in results)
         return total / sum(int(result["tokens"]) for result in results)
@@ -123,20 +134,26 @@ class Job:
         config, settings = self.config, self.settings
         # The loop feeds the monitors itself, since it knows about tokens and evaluation.
         silent = dataclasses.replace(config, monitors=Monitors())
-        step = zerojax.wrap(models.train_step, config=silent)
-        evaluate = zerojax.wrap(models.eval_step, config=silent)
+        step = zerojax.wrap(models.train_step, mesh=self.mesh, config=silent)
+        evaluate = zerojax.wrap(models.eval_step, mesh=self.mesh, config=silent)
         folder = self.output / "checkpoints"
         with zerojax.Checkpointer(folder, train_step=step, keep=settings.keep) as checkpoints:
-            state, done, seen = self._start(checkpoints)
+            resumes = bool(checkpoints.numbers())
+            state, done, seen = (
+                self._resume(step, checkpoints) if resumes else (self._begin(step), 0, 0)
+            )
             left, rows = max(0, settings.steps - done), self.rows
             size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(state.params))
             _say(
-                f"{size / 1e6:.1f}M parameters, stage {config.stage} on {jax.device_count()} "
+                f"{size / 1e6:.1f}M parameters, stage {step.options.stage} on {jax.device_count()} "
                 f"devices in {config.precision or 'fp32'}; {left} steps of {rows} x {self.length} "
                 f"tokens, from {len(self.data.ids):,} tokens of data."
             )
+            sizes = config.batch_sizes(jax.device_count(), rows)
+            passes = max(sizes.gradient_accumulation_steps, step.options.microbatches)
+            own = setup.own_rows(self.mesh, rows)
             batches = tokens.training_batches(
-                self.data, self.length, rows, settings.seed, seen, left
+                self.data, self.length, rows, settings.seed, seen, left, own
             )
             hidden = jax.process_index() != 0 or None  # None: shown only on a terminal
             bar = tqdm.tqdm(total=done + left, initial=done, unit="step", disable=hidden)
@@ -162,7 +179,7 @@ class Job:
                         _say(f"Stopped and saved at step {number}. Run this again to resume.")
                         return False
                     if self.held_out and (last or number % settings.eval_every == 0):
-                        loss = self._evaluate(evaluate, state)
+                        loss = self._evaluate(evaluate, state, passes)
                         monitor.log(number, {"eval_loss": loss})
                         if not every or number % every:
                             _say(f"step {number}  eval_loss {loss:.4g}")

@@ -1,14 +1,36 @@
-"""What the train and bench commands both work out from a config."""
+"""What the train, bench and plan commands work out from a config."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from zerojax.config import Config, auto
+from zerojax import topology
+from zerojax.config import Config, auto, load_config
+from zerojax.config.load import read
 from zerojax.config.recipes import Optimizer
 from zerojax.errors import ConfigError
-from zerojax.models import GPT, GPTConfig, Llama, LlamaConfig
+from zerojax.models import GPT, GPTConfig, Llama, LlamaConfig, make_batch
+from zerojax.options import Options
+from zerojax.step import Step
+from zerojax.training import hf_config, hub
+
+
+def load(files: Sequence[str], gin_params: Sequence[str]) -> Config:
+    """The config, over the tiny GPT if it names no model of its own."""
+    named = any(binding.key == "Config.model" for binding in read(files, gin_params, {}).bindings)
+    return load_config(*(files if named else ["gpt2_tiny", *files]), gin_params=gin_params)
+
+
+def shape_of(config: Config) -> GPTConfig | LlamaConfig:
+    """The config's model, with no weights fetched."""
+    if config.model is None:
+        raise ConfigError("Config.model is None. Set it to @GPTConfig(), or leave it out.")
+    if isinstance(config.model, str):
+        return hf_config.read(hub.folder_of(config.model, weights=False))
+    return config.model
 
 
 def completed(config: Config, steps: int, **given: Any) -> Config:
@@ -24,19 +46,21 @@ def model_for(
 ) -> GPT | Llama:
     """The model, with the fastest attention that suits batches of `rows`."""
     if shape.model_axis:
-        raise ConfigError("model_axis needs a mesh of your own. Use wrap(mesh=...) from Python.")
+        raise ConfigError("model_axis names an axis of your own mesh. Set Config.tensor_parallel.")
+    if config.tensor_parallel > 1:
+        changes["model_axis"] = topology.MODEL_AXIS
     half = shape.half_precision or config.precision is not None
     if jax.default_backend() == "tpu" and half and shape.attention == "auto":
         whole = config.batch_sizes(jax.device_count(), rows).gradient_accumulation_steps == 1
         if whole and sequence_length(shape, config) % 128 == 0:
-            changes["attention"] = "splash"
+            changes.setdefault("attention", "splash")
     shape = dataclasses.replace(shape, half_precision=half, **changes)
     return GPT(shape) if isinstance(shape, GPTConfig) else Llama(shape)
 
 
 def batch_rows(config: Config, devices: int, per_device: int) -> int:
     """The rows of one update: the config's, or else micro-batches of `per_device` rows."""
-    if not (config.batch_size or config.micro_batch_size):
+    if not config.sets_batch:
         config = dataclasses.replace(config, micro_batch_size=per_device)
     return config.batch_sizes(devices).train_batch_size
 
@@ -48,7 +72,22 @@ def sequence_length(shape: GPTConfig | LlamaConfig, config: Config) -> int:
     return length
 
 
-def store(config: Config) -> Any:
+def settle(step: Step, make_state: Callable[[], Any], rows: int, length: int) -> Options:
+    """The step's options, with stage="auto" decided: that says where the state must be created."""
+    if step.options.stage == "auto":
+        ids = np.zeros((len(own_rows(step.mesh, rows)), length + 1), np.int32)
+        step.lower(jax.eval_shape(make_state), make_batch(ids))
+    return step.options
+
+
+def own_rows(mesh: Any, rows: int) -> np.ndarray:
+    """Which rows of a batch this process passes. Processes that share a layer pass the same."""
+    data_axes = tuple(name for name in mesh.axis_names if name != topology.MODEL_AXIS)
+    held = jax.NamedSharding(mesh, jax.P(data_axes)).addressable_devices_indices_map((rows,))
+    return np.unique([np.arange(rows)[index] for index in held.values()])
+
+
+def store(options: Config | Options) -> Any:
     """Where state is created if any is offloaded: the place with the most room."""
-    places = [place for place in (config.offload_optimizer, config.offload_params) if place]
+    places = [place for place in (options.offload_optimizer, options.offload_params) if place]
     return next((place for place in places if place != "host"), "host") if places else None

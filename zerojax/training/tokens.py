@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import tqdm
 import xxhash
@@ -90,27 +89,25 @@ def _write(paths: list[Path], key: str, tokenizer: Tokenizer, dtype: Any, file: 
     return digest.hexdigest()
 
 
-def _own(first: int, rows: int) -> range:
-    """This process's part of the batch that begins at row `first`."""
-    part = rows // jax.process_count()
-    return range(first + jax.process_index() * part, first + (jax.process_index() + 1) * part)
-
-
 def training_batches(
-    tokens: Tokens, length: int, rows: int, seed: int, seen: int, count: int
+    tokens: Tokens, length: int, rows: int, seed: int, seen: int, count: int, own: Any = ...
 ) -> Iterator[dict[str, np.ndarray]]:
-    """`count` batches, read ahead, from row `seen` of an order that is shuffled anew each epoch."""
+    """`count` batches, read ahead, from row `seen` of an order that is shuffled anew each epoch.
+
+    `own` picks this process's rows of each.
+    """
+    mine = np.arange(rows)[own].tolist()
     grain = optional("grain", "train")
     order = grain.MapDataset.range(tokens.windows(length)).shuffle(seed).repeat()
     batches = grain.MapDataset.range(count).map(
-        lambda n: tokens.batch([order[row] for row in _own(seen + n * rows, rows)], length)
+        lambda n: tokens.batch([order[seen + n * rows + row] for row in mine], length)
     )
     return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)))
 
 
 def evaluation_batches(
-    tokens: Tokens, length: int, rows: int, most: int
+    tokens: Tokens, length: int, rows: int, most: int, own: Any = ...
 ) -> Iterator[dict[str, np.ndarray]]:
     """The data from its start, for at most `most` batches. The last is filled up with padding."""
     for first in range(0, min(tokens.windows(length), most * rows), rows):
-        yield tokens.batch(_own(first, rows), length)
+        yield tokens.batch(np.arange(first, first + rows)[own].tolist(), length)
