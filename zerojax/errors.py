@@ -24,6 +24,11 @@ class ZeroJaxWarning(UserWarning):
     """The numbers are right, but something that was asked for did not happen."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """JAX has no class for this: it raises a RuntimeError or a ValueError with XLA's status."""
+    return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, or lists them all."""
     known = sorted(known)

@@ -212,6 +212,12 @@ class Options:
             ok = type(count) is int and count in _BITS[name]
             _require(ok, f"quantize[{name!r}]", count, " or ".join(map(str, _BITS[name])) + " bits")
         object.__setattr__(self, "quantize", bits or ())
+        if "weights" in bits and not self.is_auto and self.stage < (1 if self.precision else 3):
+            raise ConfigError(
+                "quantize='weights' compresses the copies of weights that are gathered for the "
+                f"model, and stage={self.stage} with precision={self.precision!r} gathers none. "
+                "Set stage=3, or stage 1 or 2 with precision='bf16', or quantize only 'grads'."
+            )
 
     def _needs_stage(self, name: str, least: int) -> None:
         if not self.is_auto and self.stage < least:

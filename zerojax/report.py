@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from jax.sharding import AbstractMesh
 
 from zerojax.compiler import hlo
 from zerojax.compiler.classify import Role
+from zerojax.compiler.devices import Devices
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.plan import SHARDED_FROM
 from zerojax.compiler.program import Program
 from zerojax.options import DTYPES, Options
+from zerojax.planning import memory, wire
 from zerojax.units import format_bytes
 
 _SHOWN = 5  # replicated leaves in the printed form
@@ -23,23 +26,35 @@ class Report:
     """Print it, or take `to_dict()`.
 
     Attributes:
+      axes: The size of each of the mesh's "data" axes and "model" axes.
+      groups: How many devices state is sharded over ("shard"), how many such groups there are
+        ("replicas"), and how many devices hold the second copy of the weights ("gather").
+      nodes: Hosts, or TPU slices: what only the slower network joins.
       options: Those that differ from the defaults, and the stage.
+      auto: With stage="auto", what was "chosen" and for what "budget".
       roles: The role of each array that the step takes, by name.
       bytes_per_device: By role. Gradients exist during the step only, among the temporaries.
       host_bytes: By role, what each device has offloaded to host memory, on top of the above.
       disk_bytes: The same for disk. A step also needs room for the new state beside the old.
       unsharded_bytes: By role, what one device would hold without ZeRO.
       temporary_bytes: XLA's working memory: activations, gradients and gathered weights. This and
-        the next two are None for a mesh that cannot be compiled for.
+        the next four are None for a mesh that cannot be compiled for.
       peak_bytes: Arguments, results that do not replace them, and temporaries.
       collectives: By kind: how many one step runs, and the bytes of their whole arrays.
+      wire_bytes: What a device sends in one step, if gathers and reductions run as rings.
+      between_nodes_bytes: The part of that which leaves its node.
+      compression: What is sent in fewer bits, in words.
       replicated: The large leaves that every device holds whole, largest first, with the reason.
       optimizer_kernel: What runs a fused optimizer's update, if there is one.
     """
 
     devices: int
     platform: str
+    axes: dict[str, dict[str, int]]
+    groups: dict[str, int | None]
+    nodes: int
     options: dict[str, Any]
+    auto: dict[str, Any] | None
     roles: dict[str, str]
     bytes_per_device: dict[str, int]
     host_bytes: dict[str, int]
@@ -48,12 +63,15 @@ class Report:
     temporary_bytes: int | None
     peak_bytes: int | None
     collectives: dict[str, dict[str, Any]] | None
+    wire_bytes: int | None
+    between_nodes_bytes: int | None
+    compression: str | None
     replicated: list[dict[str, Any]]
     optimizer_kernel: str | None
     notes: list[str]
 
     @classmethod
-    def of(cls, program: Program) -> "Report":
+    def of(cls, program: Program, auto: dict[str, Any] | None = None) -> "Report":
         analysis, plan, options = program.analysis, program.plan, program.options
         held: Counter[str] = Counter()
         whole: Counter[str] = Counter()
@@ -64,6 +82,8 @@ class Report:
             where = {None: held, "host": host}.get(layout.store, disk)
             where[item.role.value] += layout.size_per_device * item.value.dtype.itemsize
             whole[item.role.value] += item.value.nbytes
+        for layout in getattr(program, "errors", {}).values():
+            held[Role.OPTIMIZER.value] += 4 * layout.size_per_device
         for value in (value for group in analysis.gradients for value in group):
             sharded = options.stage >= SHARDED_FROM[Role.GRADIENT] and plan.is_large(value)
             layout = Layout.of(value.shape, program.dims[value] if sharded else None, plan.devices)
@@ -81,7 +101,11 @@ class Report:
             for item in program.fed
             if item.value in plan.reasons
         ]
-        temporary, peak, collectives = _compiled_figures(program)
+        devices = plan.devices
+        compiles = not isinstance(devices.mesh, AbstractMesh)
+        needed = memory.compiled(program) if compiles else None
+        found = wire.compiled(program, devices.nodes) if compiles else None
+        sent, between_nodes = (None, None) if found is None else hlo.traffic(found)
         fields = dataclasses.fields(Options)
         changed = [
             f.name for f in fields if f.name == "stage" or getattr(options, f.name) != f.default
@@ -89,15 +113,26 @@ class Report:
         return cls(
             devices=plan.devices.mesh.size,
             platform=plan.devices.platform,
+            axes=_axes(devices),
+            groups={
+                "shard": devices.shards,
+                "replicas": devices.groups,
+                "gather": options.gather_group,
+            },
+            nodes=len(set(devices.nodes)),
+            auto=auto,
             options={name: _plain(getattr(options, name)) for name in changed},
             roles={item.name: item.role.value for item in analysis.inputs},
             bytes_per_device={role: held[role] for role in roles},
             host_bytes={role: host[role] for role in roles if role in host},
             disk_bytes={role: disk[role] for role in roles if role in disk},
             unsharded_bytes={role: whole[role] for role in roles},
-            temporary_bytes=temporary,
-            peak_bytes=peak,
-            collectives=collectives,
+            temporary_bytes=needed and needed.temporary,
+            peak_bytes=needed and needed.peak,
+            collectives=None if found is None else _by_kind(found),
+            wire_bytes=sent,
+            between_nodes_bytes=between_nodes,
+            compression=_compression(program),
             replicated=sorted(replicated, key=lambda leaf: -leaf["bytes"]),
             optimizer_kernel=_kernel(program.kernels),
             notes=[f"The batch was not followed: {analysis.obstacle}."]
@@ -111,7 +146,8 @@ class Report:
 
     def __str__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
-        lines = [f"{options} on {self.devices} {self.platform.upper()} device(s)", ""]
+        lines = [f"{options} on {self.devices} {self.platform.upper()} device(s)"]
+        lines += [*self._placement(), ""]
         columns = {"per device": self.bytes_per_device, "host": self.host_bytes}
         columns |= {"disk": self.disk_bytes, "unsharded": self.unsharded_bytes}
         columns = {title: sizes for title, sizes in columns.items() if sizes}
@@ -127,6 +163,12 @@ class Report:
             for kind, entry in self.collectives.items():
                 size, dtypes = format_bytes(entry["bytes"]), ", ".join(entry["dtypes"])
                 lines.append(f"  {kind:20}{entry['count']:>6}{size:>12}  {dtypes}")
+        if self.wire_bytes:
+            between = f", {format_bytes(self.between_nodes_bytes or 0)} of it between nodes"
+            sent = format_bytes(self.wire_bytes) + between * (self.nodes > 1)
+            lines.append(f"On the wire from each device: {sent}")
+        if self.compression:
+            lines.append(self.compression)
         if self.replicated:
             total = format_bytes(sum(leaf["bytes"] for leaf in self.replicated))
             lines += ["", f"Whole on every device: {len(self.replicated)} large leaves, {total}"]
@@ -137,6 +179,27 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
     __repr__ = __str__
+
+    def _placement(self) -> Iterator[str]:
+        if self.auto:
+            chosen = ", ".join(f"{name}={value!r}" for name, value in self.auto["chosen"].items())
+            yield f"stage='auto' chose {chosen}, to fit in {format_bytes(self.auto['budget'])}"
+        data, model = (
+            " x ".join(f"{name}={size}" for name, size in self.axes[kind].items())
+            for kind in ("data", "model")
+        )
+        if model or len(self.axes["data"]) > 1 or self.nodes > 1:
+            parts = [f"the batch over {data}", model and f"the model over {model}"]
+            yield f"Mesh: {', '.join(filter(None, parts))}" + f", on {self.nodes} nodes" * (
+                self.nodes > 1
+            )
+        shard, replicas, gather = (self.groups[name] for name in ("shard", "replicas", "gather"))
+        if replicas != 1 or gather:
+            yield (
+                f"Groups: state is sharded over {shard} devices"
+                + f", in each of {replicas} groups" * (replicas != 1)
+                + f"; backward gathers within {gather}" * bool(gather)
+            )
 
 
 def _plain(value: Any) -> Any:
@@ -149,15 +212,27 @@ def _kernel(counts: dict[str, int]) -> str | None:
     return ", ".join(f"{name} ({count} leaves)" for name, count in Counter(counts).most_common())
 
 
-def _compiled_figures(program: Program) -> tuple[int | None, int | None, dict[str, Any] | None]:
-    if isinstance(program.devices.mesh, AbstractMesh):
-        return None, None, None
-    memory: Any = program.compiled.memory_analysis()
+def _axes(devices: Devices) -> dict[str, dict[str, int]]:
+    """As the user named them."""
+    sizes = {name: size for name, size in devices.given.shape.items() if size > 1}
+    model = {name: sizes.pop(name) for name in devices.model_axes}
+    return {"data": sizes, "model": model}
+
+
+def _compression(program: Program) -> str | None:
+    if onebit := getattr(program, "compression", None):
+        return str(onebit)
+    widths = {"weights are gathered": "weights", "gradients are reduced": "grads"}
+    bits = {words: program.options.bits(name) for words, name in widths.items()}  # pyright: ignore[reportArgumentType]
+    said = [f"{words} in {count} bits" for words, count in bits.items() if count]
+    return f"Compression: {', and '.join(said)}." if said else None
+
+
+def _by_kind(collectives: list[hlo.Collective]) -> dict[str, Any]:
     kinds: dict[str, Any] = {}
-    for found in hlo.collectives(program.compiled.as_text() or "", program.devices.mesh.size):
+    for found in collectives:
         entry = kinds.setdefault(found.kind, {"count": 0, "bytes": 0, "dtypes": []})
         entry["count"] += found.times
         entry["bytes"] += found.times * found.bytes
         entry["dtypes"] = sorted({*entry["dtypes"], *found.dtypes})
-    peak = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.temp_size_in_bytes, peak + memory.temp_size_in_bytes, kinds
+    return kinds

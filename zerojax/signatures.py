@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -13,6 +13,9 @@ from zerojax.compiler.program import Program
 from zerojax.distributed.arrays import is_key
 from zerojax.errors import StepError
 
+if TYPE_CHECKING:
+    from zerojax.planning.auto import Choice
+
 
 class Signature:
     """The calls that one program serves.
@@ -21,8 +24,9 @@ class Signature:
     back as an array, and a half-precision weight as its master.
     """
 
-    def __init__(self, call: Call, program: Program) -> None:
-        self.program, self._structure = program, call.structure
+    def __init__(self, call: Call, program: Program, choice: "Choice | None" = None) -> None:
+        self.program, self.choice, self._structure = program, choice, call.structure
+        self.has_run = False
         specs = program.analysis.staged.specs
         self._statics = {i: (type(x), x) for i, x in enumerate(call.leaves) if i not in specs}
         self._inputs = [item for item in program.analysis.inputs if item.leaf is not None]

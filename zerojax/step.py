@@ -1,5 +1,6 @@
 """`wrap`, and the step that it returns."""
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -19,9 +20,12 @@ from zerojax.compiler.call import Call, Flattener, require_hashable, spec_of
 from zerojax.compiler.layout import Devices, Layout
 from zerojax.compiler.program import Program
 from zerojax.compiler.staging import Stager
-from zerojax.errors import ConfigError, StepError
+from zerojax.errors import ConfigError, StepError, is_out_of_memory
+from zerojax.feedback import ErrorFeedback
 from zerojax.ledger import Ledger, Stats
 from zerojax.options import Options
+from zerojax.padded import Padded
+from zerojax.planning.candidates import Subject
 from zerojax.report import Report
 from zerojax.signatures import Signature
 from zerojax.state import from_host
@@ -29,8 +33,12 @@ from zerojax.verify import Verification, verify
 
 if TYPE_CHECKING:
     from zerojax.config import Config
+    from zerojax.planning.auto import Auto
 
 _MAX_BINDINGS = 64  # one for each batch shape of a bucketed data set
+# XLA's CPU client parks each launch beyond 32 on a thread that earlier ones need for their
+# collectives, and hangs. Simulated devices have no latency to hide, so waiting costs nothing.
+_CPU_RUN_AHEAD = 8
 _STEPS: "weakref.WeakSet[Step]" = weakref.WeakSet()
 
 
@@ -75,6 +83,8 @@ class Step:
     """A wrapped step. Call it as the original.
 
     Attributes:
+      options: As given. With stage="auto", what it chose for the latest training signature.
+      feedback: 1-bit Adam's compression errors, which checkpoints keep.
       watchers: Called before each step. A checkpointer raises a failed background save from here.
     """
 
@@ -87,32 +97,45 @@ class Step:
         explicit: set[str],
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self.options = options
+        self.options = self._asked = options
+        self.feedback = ErrorFeedback(lambda: self.devices)
         self.watchers: list[Callable[[], None]] = []
         self._fn, self._config, self._explicit, self._given_mesh = fn, config, explicit, mesh
         if mesh is not None:
-            self._devices  # noqa: B018  (a bad mesh is reported here, not at the first call)
+            self.devices  # noqa: B018  (a bad mesh is reported here, not at the first call)
         self._flatten = Flattener(fn, options.static_argnums or ())
         self._signatures: list[Signature] = []
         self._bindings: list[tuple[Binding, Signature]] = []
         self._copies, self._ledger = Copies(), Ledger(options)
         self._returned: tuple[Sequence[Input | None], list[int], Any] = ((), [], None)
+        self._calls = 0
         self._watch = config and config.watch(self)
         _STEPS.add(self)
 
     # Lazy: a decorator runs at import, and must not start JAX before `init_distributed` does.
     @functools.cached_property
-    def _devices(self) -> Devices:
-        return Devices.of(self._given_mesh, self.options)
+    def devices(self) -> Devices:
+        mesh = self._config.mesh_for(self._given_mesh) if self._config else self._given_mesh
+        return Devices.of(mesh, self._asked)
+
+    @functools.cached_property
+    def _simulated(self) -> bool:
+        return self.devices.platform == "cpu" and self.devices.mesh.size > 1
+
+    @functools.cached_property
+    def _auto(self) -> "Auto":
+        from zerojax.planning.auto import Auto  # it needs the profiler, which needs this module
+
+        return Auto()
 
     @functools.cached_property
     def _guard(self) -> distributed.CallGuard | None:
-        several = self._devices.processes > 1
+        several = self.devices.processes > 1
         return distributed.CallGuard(getattr(self, "__name__", "the step")) if several else None
 
     @property
     def mesh(self) -> Any:
-        return self._devices.mesh
+        return self.devices.given
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -126,6 +149,13 @@ class Step:
             )
         for watcher in tuple(self.watchers):
             watcher()
+        try:
+            return self._call(args, kwargs)
+        except (RuntimeError, ValueError) as error:
+            self._advise(error, args, kwargs)
+            raise
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._ledger.review()
         call = self._flatten(args, kwargs, search=False)
         for binding, signature in self._bindings:
@@ -135,11 +165,13 @@ class Step:
                 except (TypeError, ValueError, RuntimeError) as error:
                     # The executable refuses state that is not as it was, before it touches any.
                     ran = isinstance(error, RuntimeError) and "deleted" not in str(error)
-                    if ran or binding.still_fits(call):
+                    if ran or is_out_of_memory(error) or binding.still_fits(call):
                         raise
                     break
         call = self._flatten(args, kwargs)
-        signature = self._signature(call)
+        signature = self._signature(call, running=True)
+        if signature.choice and self._auto.settle(signature.choice):
+            self._bindings = []  # each would move the state back
         binding = Binding(signature.program, call, self._copies)
         self._bindings = [(binding, signature), *self._bindings[: _MAX_BINDINGS - 1]]
         return self._run(binding, signature, call, args, kwargs)
@@ -154,7 +186,14 @@ class Step:
             self._guard.check(signature.text, shared)
         if watch:
             watch.before(args, kwargs)
-        leaves, own = binding.run(call, self._own_arrays(program))
+        leaves, own = binding.run(call, self._own_arrays(program), self.feedback)
+        self._calls += 1
+        # A first run has waited for the compiler anyway, and so runs out of memory in here.
+        if not signature.has_run or (self._calls % _CPU_RUN_AHEAD == 0 and self._simulated):
+            jax.block_until_ready(
+                [x for x in leaves if isinstance(x, jax.Array | Padded) and not x.is_deleted()]
+            )
+            signature.has_run = True
         if program.guard:
             ledger.record(own, program.guard.checked)
         if program.analysis.trains:
@@ -169,38 +208,74 @@ class Step:
     def _own_arrays(self, program: Program) -> Sequence[Any]:
         arrays = self._ledger.arrays if program.guard else ()
         if arrays and isinstance(arrays[0], np.ndarray):
-            return [from_host(x, Layout.of(x.shape, None, self._devices)) for x in arrays]
+            return [from_host(x, Layout.of(x.shape, None, self.devices)) for x in arrays]
         return arrays
 
-    def _signature(self, call: Call) -> Signature:
+    def _signature(self, call: Call, running: bool = False) -> Signature:
         """Compiles the call if it is the first of its kind."""
         for i, leaf in enumerate(call.leaves):
             if spec_of(leaf) is None:
                 require_hashable(leaf, lambda i=i: call.names(self._fn)[i])
-        for signature in self._signatures:
-            if signature.accepts(call):
-                return signature
-        devices, options = self._devices, self.options
-        mesh = devices.mesh.abstract_mesh
-        stager = Stager(self._fn, call, options.axis_name, mesh, bool(devices.model_axes))
+        if known := next((x for x in self._signatures if x.accepts(call)), None):
+            if not known.choice or self._auto.holds(known.choice, running):
+                return known
+            self._signatures.remove(known)
+        subject = self._subject(call)
+        if subject.options.is_auto:
+            choice = self._auto.choose(subject, running)
+            signature = Signature(call, choice.program, choice)
+            if subject.analysis.trains:
+                self.options = choice.program.options
+        else:
+            signature = Signature(
+                call, Program(subject.analysis, call, self.devices, subject.options)
+            )
+        self._signatures.append(signature)
+        return signature
+
+    def _subject(self, call: Call) -> Subject:
+        devices, options, given = self.devices, self._asked, set(self._explicit)
+        stager = Stager.on(devices, self._fn, call, options.axis_name)
         analysis = analyse(stager, options, devices.processes)
         if self._config:
             implied = self._config.for_step(analysis.rows, devices.count, analysis.trains)
             implied = {name: value for name, value in implied.items() if name not in self._explicit}
             options = dataclasses.replace(options, **implied)
-        self._signatures.append(Signature(call, Program(analysis, call, devices, options)))
-        return self._signatures[-1]
+            given |= {*self._config.options, *implied}
+        return Subject(analysis, call, devices, options, frozenset(given))
 
-    def _program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
-        return self._signature(self._flatten(args, kwargs)).program
+    def traced(self, *args: Any, **kwargs: Any) -> Subject:
+        """The call before any pass has edited it, for the profiler and the planner."""
+        return self._subject(self._flatten(args, kwargs))
+
+    def _advise(self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Adds what would fit to an out-of-memory error, which stays the error that it was."""
+        if not is_out_of_memory(error):
+            return
+        from zerojax.planning.auto import advice
+
+        with contextlib.suppress(Exception):  # a second failure must not hide the first
+            call = self._flatten(args, kwargs)
+            failed = next((x.program for x in self._signatures if x.accepts(call)), None)
+            error.args = (f"{error}\n\nzerojax: {advice(self._subject(call), failed)}",)
+
+    def retargeted(self, mesh: Mesh | AbstractMesh, **options: Any) -> "Step":
+        """The same step for other devices, with these options over its own."""
+        own = {name: getattr(self._asked, name) for name in self._explicit}
+        return wrap(self._fn, mesh=mesh, config=self._config, **own | options)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As `jax.jit`'s. Takes `jax.ShapeDtypeStruct`s too, and meshes that cannot run."""
-        return self._program(args, kwargs).lowered
+        return self._signature(self._flatten(args, kwargs)).program.lowered
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """Compiles the call, and says what lives where and what is sent. Runs nothing."""
-        return Report.of(self._program(args, kwargs))
+        signature = self._signature(self._flatten(args, kwargs))
+        try:
+            return Report.of(signature.program, signature.choice and signature.choice.to_dict())
+        except (RuntimeError, ValueError) as error:
+            self._advise(error, args, kwargs)
+            raise
 
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
         """Runs this call both wrapped and plain on one device, and raises if they differ.

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -89,6 +90,13 @@ def _products(graph: Graph, times: int, notes: dict[str, None]) -> Iterator[tupl
             yield op, flops * times
         elif op.name in _OPAQUE and op.phase is not Phase.UPDATE:
             notes[f"The work inside a {op.name} is not counted."] = None
+
+
+def by_phase(graph: Graph) -> Counter[Phase]:
+    totals: Counter[Phase] = Counter()
+    for op, flops in _products(graph, 1, {}):
+        totals[op.phase] += flops
+    return totals
 
 
 def _common(*paths: Sequence[str]) -> Path:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +9,7 @@ from typing import Any
 
 import jax
 
-from zerojax.compiler.analysis import analyse
-from zerojax.compiler.call import Flattener
-from zerojax.compiler.layout import Devices
 from zerojax.compiler.passes import remat
-from zerojax.compiler.staging import Stager
 from zerojax.errors import StepError
 from zerojax.hardware import peak_flops
 from zerojax.profiler import flops, timing
@@ -117,17 +112,9 @@ def count(step: Any, *args: Any, **kwargs: Any) -> Flops:
     if not isinstance(step, Step):
         raise StepError("The profiler takes a wrapped step. Pass zerojax.wrap(train_step).")
     # Traced anew: the step's own graph has been rewritten in terms of shards and micro-batches.
-    fn, options, devices = (
-        inspect.unwrap(step, stop=lambda f: f is not step),
-        step.options,
-        Devices.of(step.mesh),
-    )
-    static: Any = options.static_argnums
-    call = Flattener(fn, static or ())(args, kwargs)
-    stager = Stager(fn, call, options.axis_name, step.mesh.abstract_mesh)
-    analysis = analyse(stager, options, devices.processes)
-    if options.remat and analysis.trains:
-        remat.apply(analysis.graph, options, devices)
+    analysis = step.traced(*args, **kwargs).analysis
+    if step.options.remat and analysis.trains:
+        remat.apply(analysis.graph, step.options, step.devices)
     return flops.count(analysis)
 
 

@@ -1,0 +1,1 @@
+"""What a step will cost before it runs: `zerojax.plan`, `stage="auto"`, and advice on memory."""

@@ -1,0 +1,92 @@
+"""One signature of a step, built and sized under any number of options."""
+
+import copy
+import dataclasses
+import warnings
+from typing import Any
+
+from zerojax.compiler.analysis import Analysis, Input
+from zerojax.compiler.call import Call
+from zerojax.compiler.classify import Role
+from zerojax.compiler.devices import Devices
+from zerojax.compiler.graph import Graph, Op, Value
+from zerojax.compiler.passes.microbatch import draws_exactly
+from zerojax.compiler.plan import SHARDED_FROM
+from zerojax.compiler.program import Program
+from zerojax.compiler.staging import Staged
+from zerojax.errors import ZeroJaxError, ZeroJaxWarning
+from zerojax.options import Options
+from zerojax.planning import memory
+from zerojax.planning.memory import Memory
+
+_EDITED = (Analysis, Staged, Input, Graph, Op, Value)
+
+
+@dataclasses.dataclass
+class Subject:
+    """A traced call, and the options that it was made with.
+
+    Attributes:
+      given: The names of the options that the user or their config has set.
+    """
+
+    analysis: Analysis
+    call: Call
+    devices: Devices
+    options: Options
+    given: frozenset[str]
+
+    def options_with(self, **changes: Any) -> Options:
+        return dataclasses.replace(self.options, memory_budget=None, **changes)
+
+    def program(self, **changes: Any) -> Program:
+        """The passes edit their graph, so each program gets a copy. That is faster than a trace."""
+        options = self.options_with(**changes)
+        return Program(_copied(self.analysis, {}), self.call, self.devices, options)
+
+    def estimate(self, **changes: Any) -> Memory | ZeroJaxError:
+        """The memory under these options, or why the step cannot have them."""
+        try:
+            with warnings.catch_warnings(action="ignore", category=ZeroJaxWarning):
+                return memory.computed(self.program(**changes))
+        except ZeroJaxError as error:
+            return error
+
+    def microbatch_counts(self) -> list[int]:
+        """Those that divide each device's rows, unless splitting would change random draws."""
+        analysis = self.analysis
+        draws = [op for op in analysis.graph.walk() if op.name == "random_bits"]
+        fresh = any(
+            op.outs[0].active and not (op.ins[0].active or draws_exactly(op)) for op in draws
+        )
+        if fresh or analysis.obstacle or not analysis.rows:
+            return [1]
+        rows = max(1, analysis.rows // self.devices.count)
+        return [count for count in range(1, min(rows, 1024) + 1) if rows % count == 0]
+
+    def least_state(self, stage: int, offload_optimizer: Any, offload_params: Any) -> float:
+        """A bound from the roles alone, which rules options out without running any pass."""
+        devices, total = self.devices, 0.0
+        for item in self.analysis.inputs if self.analysis.trains else ():
+            is_master = item.role is Role.PARAMETER and self.options.precision
+            role = Role.OPTIMIZER if is_master else item.role
+            store = offload_optimizer if role is Role.OPTIMIZER else offload_params
+            if role in SHARDED_FROM and not (store or (is_master and offload_params)):
+                total += item.value.nbytes / (devices.shards if stage >= SHARDED_FROM[role] else 1)
+        return total / devices.size(devices.model_axes)
+
+
+def _copied(x: Any, seen: dict[int, Any]) -> Any:
+    """`copy.deepcopy` would also copy the constants, and whatever the user's static values hold."""
+    kind = type(x)
+    if kind in (list, tuple, set):
+        return kind([_copied(item, seen) for item in x])
+    if kind is dict:
+        return {_copied(key, seen): _copied(item, seen) for key, item in x.items()}
+    if kind not in _EDITED:
+        return x
+    if id(x) not in seen:
+        seen[id(x)] = new = copy.copy(x)
+        for field in dataclasses.fields(x) if kind is not Value else ():
+            setattr(new, field.name, _copied(getattr(x, field.name), seen))
+    return seen[id(x)]
