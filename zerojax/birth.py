@@ -9,9 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from zerojax import distributed
-from zerojax.compiler.call import NUMBERS, Flattener, spec_of
+from zerojax.compiler import annotations, tensor
+from zerojax.compiler.call import NUMBERS, Flattener, paths_of, spec_of
 from zerojax.compiler.evaluate import evaluate
-from zerojax.compiler.graph import Graph, clone, prune
+from zerojax.compiler.flow import Flow
+from zerojax.compiler.graph import Graph, Op, Split, clone, prune
 from zerojax.compiler.layout import Devices, Layout, pad, trim
 from zerojax.compiler.staging import Stager
 from zerojax.disk.file import file_for
@@ -26,17 +28,21 @@ def init(
     *args: Any,
     mesh: Mesh | None = None,
     offload: Store | None = None,
+    data_axes: str | Sequence[str] | None = None,
 ) -> Any:
     """`make_state(*args)`, with each large array born sharded: no device ever holds it whole.
 
     The result may be any pytree or NNX objects, and suits a step of any stage. Arguments that are
     not arrays are static. With several processes, process 0's arrays are used.
 
+    On a mesh with model axes, arrays are also split as Flax's partitioning metadata and the
+    shardings inside `make_state` say. `mesh` and `data_axes` are those of `wrap`.
+
     With `offload`, "host" or a `Disk`, the large arrays go there as they are made, a few at a time.
     The first step fetches those that it keeps on the devices.
     """
     require_store("offload", offload)
-    return Birth(make_state, args, Devices.of(mesh)).run(offload)
+    return Birth(make_state, args, Devices.of(mesh, Options(data_axes=data_axes))).run(offload)
 
 
 class Birth:
@@ -58,8 +64,38 @@ class Birth:
         self._call = call = Flattener(make)(args, {})
         arrays = {i: spec_of(x) for i, x in enumerate(call.leaves) if type(x) not in NUMBERS}
         specs = {i: spec for i, spec in arrays.items() if spec}
-        self._staged = Stager(make, call).at(specs)
-        self._layouts = [Layout.default(v.shape, devices) for v in self._staged.graph.outputs]
+        self._staged = Stager.on(devices, make, call).settle(specs)
+        self._find_splits()
+        outputs = self._staged.graph.outputs
+        self._layouts = [Layout.default(v.shape, devices, v.model) for v in outputs]
+
+    def _find_splits(self) -> None:
+        """Sets `model` on the state, from its types, its constraints and its boxes, in turn."""
+        staged, devices = self._staged, self._devices
+        graph = staged.graph
+        # A value of its own for each leaf: one array of zeros may serve two that are split apart.
+        copies = [Op("copy", [v], [v.like()], lambda x: x) for v in graph.outputs]
+        for op in copies:
+            op.outs[0].zero = op.ins[0].zero
+        graph.ops, graph.outputs = graph.ops + copies, [op.outs[0] for op in copies]
+        positions = [i for i, leaf in enumerate(staged.leaves) if leaf is None]
+        values = dict(zip(positions, graph.outputs))
+        boxed = annotations.of_boxes(
+            staged.tree.unflatten(range(len(staged.leaves))),
+            {i: value.shape for i, value in values.items()},
+            devices,
+            lambda i: "the state" + jax.tree_util.keystr(paths_of(staged.tree)[i][1:]),
+        )
+        for i, model in boxed.items():
+            values[i].model = model
+        typed = {
+            value: model
+            for value, spec in zip(graph.outputs, staged.types)
+            if (model := devices.model_part(spec, value.shape))
+        }
+        for value, model in typed.items():
+            value.model = model
+        tensor.adopt(Flow(graph), devices, typed, [*graph.outputs, *graph.inputs])
 
     def jitted(self, wanted: Sequence[int] | None = None) -> Any:
         """The program that makes all the arrays of the state, or those `wanted`."""
@@ -89,11 +125,13 @@ class Birth:
                 known, distributed.from_first_process([v.const for v in known])
             ):
                 value.const = const
-        arrays = [self._argument(call.leaves[i]) for i in staged.specs]
-        if store:
-            outputs = self._offloaded(arrays, store)
-        else:
-            outputs = map(as_leaf, self.jitted()(*arrays), self._layouts)
+        with jax.sharding.use_abstract_mesh(self._devices.mesh.abstract_mesh):
+            inputs = zip(staged.specs, staged.graph.inputs)
+            arrays = [self._argument(call.leaves[i], value.model) for i, value in inputs]
+            if store:
+                outputs = self._offloaded(arrays, store)
+            else:
+                outputs = map(as_leaf, self.jitted()(*arrays), self._layouts)
         leaves = [next(outputs) if leaf is None else leaf for leaf in staged.leaves]
         state, variables = staged.tree.unflatten(leaves)
         if call.objects:  # an `nnx.Rngs` has moved on
@@ -126,12 +164,12 @@ class Birth:
                     leaves[i] = place(leaves[i], layouts[i].kept_in(store))
         return (leaves[i] for i in range(len(values)))
 
-    def _argument(self, leaf: Any) -> Any:
+    def _argument(self, leaf: Any, model: Split) -> Any:
         """Pretrained weights, say, go straight to shards too."""
-        layout = Layout.default(leaf.shape, self._devices)
+        layout = Layout.default(leaf.shape, self._devices, model)
         data = stored(leaf)
-        on_mesh = (
-            isinstance(data, jax.Array) and data.sharding.device_set == layout.sharding.device_set
+        on_mesh = isinstance(data, jax.Array) and (
+            getattr(data.sharding, "mesh", None) == layout.sharding.mesh
         )
         placed = leaf if on_mesh else place(leaf, layout)
         return stored(placed)

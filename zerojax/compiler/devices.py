@@ -7,6 +7,7 @@ that a group cuts through is split in two. The devices keep their order, and the
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,10 +18,12 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from zerojax import topology
+from zerojax.compiler.graph import Split
 from zerojax.errors import ConfigError
 from zerojax.options import Options
 
 _DATA_NAMES = ("replica", "data", "dp", "batch", "fsdp")
+_HALF = re.compile("(_groups|_in_group)?(_nodes|_in_node)?$")  # how `_cut` names axes
 
 
 def with_auto_axes(mesh: Any) -> Any:
@@ -28,6 +31,13 @@ def with_auto_axes(mesh: Any) -> Any:
     return (
         mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names)) if mesh.axis_names else mesh
     )
+
+
+def names_in(entry: Any) -> tuple[str, ...]:
+    """The axes in one entry of a partition spec."""
+    if isinstance(entry, tuple | list):
+        return tuple(entry)
+    return () if entry is None or entry is P.UNCONSTRAINED else (entry,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +48,7 @@ class Devices:
       mesh: The user's, with automatic axes, and with data axes split where a group cuts them.
       data_axes: The batch is split over these.
       shard_axes: The last of the data axes, which state is sharded over.
-      outer_axes: The first of the shard axes, which lead from one gather group to the next, or
-        with `quantize` alone from one node to the next. Otherwise there are none.
+      outer_axes: The first of the shard axes, which lead from one gather group to the next.
       given: The mesh as the user gave it, whose axes their own shardings name.
     """
 
@@ -53,21 +62,20 @@ class Devices:
     def of(
         cls, mesh: Mesh | AbstractMesh | None = None, options: Options | None = None
     ) -> "Devices":
-        """The roles of the axes of `mesh`, by default of all devices on one axis."""
-        given = topology.data_mesh() if mesh is None else mesh
+        """The roles of the axes of `mesh`, by default of all devices."""
+        options = options or Options()
+        given = _default_mesh(options) if mesh is None else mesh
         if not isinstance(given, Mesh | AbstractMesh):
             raise ConfigError(
                 f"mesh={mesh!r} is not a mesh. Pass jax.make_mesh((n,), ('data',)), or None."
             )
-        options, mesh = options or Options(), with_auto_axes(given)
+        mesh = with_auto_axes(given)
         data = _data_axes(mesh, options.data_axes)
         sizes = _group_sizes(mesh, data)
         shards = _group("shard_group", options.shard_group, sizes, "that split the batch")
         mesh, data, shard = _cut(mesh, data, shards, "group")
         sizes = _group_sizes(mesh, shard)
         inner = _group("gather_group", options.gather_group, sizes, "that state is sharded over")
-        if options.quantize and options.gather_group is None:
-            inner = max(size for size in sizes if _within_nodes(mesh, data, size))
         replicas = data[: len(data) - len(shard)]
         mesh, shard, near = _cut(mesh, shard, inner, "node")
         return cls(mesh, (*replicas, *shard), shard, shard[: len(shard) - len(near)], given)
@@ -127,6 +135,19 @@ class Devices:
         return len({device.process_index for device in self.mesh.devices.flat})
 
     @functools.cached_property
+    def feeders(self) -> int:
+        """How many times the rows that this process passes go into the whole batch.
+
+        That is `processes`, unless a model axis joins some of them: those pass the same rows.
+        """
+        if self.processes == 1:
+            return 1
+        parts = NamedSharding(self.mesh, self.rows(0)).addressable_devices_indices_map(
+            (self.count,)
+        )
+        return self.count // len(set(parts.values()))
+
+    @functools.cached_property
     def nodes(self) -> list[int]:
         """The node of each device, in the mesh's order, as a compiled program numbers them."""
         return _nodes(self.mesh).ravel().tolist()
@@ -135,9 +156,30 @@ class Devices:
         """The spec of an array that has the batch along `axis`."""
         return P() if axis is None else P(*[None] * axis, self.data_axes)
 
-    def split(self, dim: int | None) -> P:
-        """The spec of state that is sharded along `dim`."""
-        return P() if dim is None else P(*[None] * dim, self.shard_axes)
+    def split(self, dim: int | None, model: Split = ()) -> P:
+        """The spec of state that is sharded along `dim`, within each part that `model` makes."""
+        spec: list[Any] = [*model, *[None] * (0 if dim is None else dim + 1 - len(model))]
+        if dim is not None:
+            spec[dim] = (*names_in(spec[dim]), *self.shard_axes)
+        while spec and spec[-1] is None:
+            spec.pop()
+        return P(*spec)
+
+    def model_part(self, spec: Iterable[Any], shape: Sequence[int]) -> Split:
+        """The model axes in `spec`, on the dimensions of `shape` that they divide."""
+        part: list[Any] = [None] * len(shape)
+        for dim, (entry, length) in enumerate(zip(spec, shape)):
+            names = tuple(name for name in names_in(entry) if name in self.model_axes)
+            part[dim] = names if names and length % self.size(names) == 0 else None
+        return tuple(part) if any(part) else ()
+
+    def is_form_of(self, mesh: Any) -> bool:
+        """Whether `mesh` is the user's, with whichever of its data axes split."""
+        sizes = dict.fromkeys(self.given.axis_names, 1)
+        for name, size in mesh.shape.items():
+            whole = name if name in sizes else _HALF.sub("", str(name))
+            sizes[whole] = sizes.get(whole, 1) * size
+        return sizes == dict(self.given.shape)
 
     def pin(self, x: jax.Array, spec: P) -> jax.Array:
         """Places `x` over the data axes, and leaves the model axes to XLA."""
@@ -145,12 +187,25 @@ class Devices:
             spec = P(*[entry or P.UNCONSTRAINED for entry in (*spec, *[None] * x.ndim)[: x.ndim]])
         return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
-    def on_each(self, fn: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
-        """`fn`, run by each device on its own part of arrays that have these specs."""
-        manual = set(self.mesh.axis_names) - set(self.model_axes)
+    def on_each(
+        self, fn: Callable[..., Any], ins: Any, outs: Any, model: Split = ()
+    ) -> Callable[..., Any]:
+        """`fn`, run by each device on its own part of arrays that have these specs.
+
+        The specs may name the axes in `model`. XLA splits `fn` over the other model axes.
+        """
+        named = {name for entry in model for name in names_in(entry)}
+        manual = set(self.mesh.axis_names) - set(self.model_axes) | named
         return jax.shard_map(
             fn, mesh=self.mesh, in_specs=ins, out_specs=outs, axis_names=manual, check_vma=False
         )
+
+
+def _default_mesh(options: Options) -> Mesh:
+    """That of `jax.set_mesh`, if it is clear which of its axes split the batch."""
+    mesh = jax.sharding.get_mesh()
+    named = set(mesh.axis_names).intersection(options.data_axes or _DATA_NAMES)
+    return mesh if named else topology.data_mesh()
 
 
 def _data_axes(mesh: Any, wanted: Sequence[str] | None) -> tuple[str, ...]:
@@ -218,10 +273,3 @@ def _nodes(mesh: Any) -> np.ndarray:
     is_gpu = getattr(mesh.abstract_device, "platform", None) == "gpu"
     per_node = topology.GPUS_PER_HOST if is_gpu else mesh.size
     return np.arange(mesh.size).reshape(mesh.axis_sizes) // per_node
-
-
-def _within_nodes(mesh: Any, data: Sequence[str], size: int) -> bool:
-    """Whether each group of `size` neighbours along the data axes is inside one node."""
-    positions = [mesh.axis_names.index(name) for name in data]
-    groups = np.moveaxis(_nodes(mesh), positions, range(-len(data), 0)).reshape(-1, size)
-    return bool((groups == groups[:, :1]).all())

@@ -16,7 +16,11 @@ from jax import lax
 
 BARRIER = "optimization_barrier"
 CAST = "convert_element_type"
+CONSTRAINT = "sharding_constraint"
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+
+# For each dimension, the model axes that split it, or None. Empty if none splits any.
+Split = tuple[tuple[str, ...] | None, ...]
 
 
 class Phase(enum.Enum):
@@ -38,6 +42,7 @@ class Value:
       active: Whether it belongs to the batch: an activation, as opposed to a weight or a sum.
       const: Its contents, if they were known when tracing.
       zero: Whether it is known to be all zeros.
+      model: How the user's model parallelism splits it, as far as that is known.
     """
 
     shape: tuple[int, ...]
@@ -46,6 +51,7 @@ class Value:
     active: bool = False
     const: Any = None
     zero: bool = False
+    model: Split = ()
 
     @property
     def size(self) -> int:

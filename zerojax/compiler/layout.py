@@ -8,9 +8,10 @@ from typing import Any
 import jax
 from jax import lax
 from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler.devices import Devices
+from zerojax.compiler.flow import Edge
+from zerojax.compiler.graph import PRODUCTS, Split
 from zerojax.options import Options, Store
 
 
@@ -33,24 +34,19 @@ class Layout:
 
     @classmethod
     def of(
-        cls, shape: Sequence[int], dim: int | None, devices: Devices, model: Sequence[Any] = ()
+        cls, shape: Sequence[int], dim: int | None, devices: Devices, model: Split = ()
     ) -> "Layout":
-        """Sharded along `dim`, on top of the spec `model`, which names only model axes."""
-        shape = tuple(shape)
-        spec = [*model, *[None] * len(shape)][: len(shape)]
-        if dim is not None:
-            spec[dim] = devices.shard_axes
-        while spec and spec[-1] is None:
-            spec.pop()
-        stored = padded_shape(shape, dim, devices.shards)
-        return cls(shape, stored, NamedSharding(devices.mesh, P(*spec)), dim)
+        """Sharded along `dim`, on top of the user's own split."""
+        sharding = NamedSharding(devices.mesh, devices.split(dim, model))
+        return cls(tuple(shape), padded_shape(shape, dim, devices.shards), sharding, dim)
 
     @classmethod
-    def default(cls, shape: Sequence[int], devices: Devices) -> "Layout":
+    def default(cls, shape: Sequence[int], devices: Devices, model: Split = ()) -> "Layout":
         """The layout of a leaf whose step is not known yet."""
         large = math.prod(shape) >= Options.min_shard_size
-        layers = (0,) if len(shape) > 2 else ()  # a stack that a scan will slice, most likely
-        return cls.of(shape, choose_dim(shape, devices.shards, layers) if large else None, devices)
+        layers = {0} if len(shape) > 2 else set()  # a stack that a scan will slice, most likely
+        dim = choose_beside(shape, model, devices, layers) if large else None
+        return cls.of(shape, dim, devices, model)
 
     def kept_in(self, store: Store | None) -> "Layout":
         """The same shards, in host memory, on disk, or for None on the devices."""
@@ -90,6 +86,54 @@ def choose_dim(shape: Sequence[int], shards: int, avoid: Collection[int] = ()) -
         return math.ceil(100 * (-shape[dim] % shards) / shape[dim])
 
     return min(dims, key=waste)
+
+
+def choose_beside(
+    shape: Sequence[int],
+    model: Split,
+    devices: Devices,
+    never: Collection[int] = (),
+    awkward: Collection[int] = (),
+) -> int | None:
+    """`choose_dim` for a leaf that the user splits too.
+
+    In order of preference: a free dimension that divides, an `awkward` one that does, one of the
+    user's whose parts divide again, and a free one with padding.
+    """
+    shards = devices.shards
+    taken = {dim: devices.size(names) for dim, names in enumerate(model) if names}
+    free = [choose_dim(shape, shards, {*never, *taken, *avoid}) for avoid in (awkward, ())]
+    free = [dim for dim in free if dim is not None]
+    exact = [dim for dim in free if shape[dim] % shards == 0]
+    exact += [d for d, n in taken.items() if d not in never and shape[d] % (n * shards) == 0]
+    return next(iter(exact + free), None) if shards > 1 and 0 not in shape else None
+
+
+def kept_dims(edge: Edge, shards: int) -> dict[int, int]:
+    """The dimensions of an edge's source whose sharding its destination can keep, and where."""
+    src, dst, op = edge.src.shape, edge.dst.shape, edge.op
+    if op.name == "reshape":
+        starts = {math.prod(dst[:dim]): dim for dim, size in enumerate(dst) if size > 1}
+        pairs = [(dim, starts.get(math.prod(src[:dim]))) for dim in range(len(src))]
+        return {
+            old: new
+            for old, new in pairs
+            if new is not None
+            if src[old] == dst[new] or src[old] % shards == dst[new] % shards == 0
+        }
+    if op.name == "transpose":
+        pairs = [(old, new) for new, old in enumerate(op.params["permutation"])]
+    elif op.name == "broadcast_in_dim":
+        pairs = list(enumerate(op.params["broadcast_dimensions"]))
+    elif op.name in ("squeeze", "reduce_sum"):
+        gone = op.params["dimensions" if op.name == "squeeze" else "axes"]
+        pairs = [(old, new) for new, old in enumerate(d for d in range(len(src)) if d not in gone)]
+    elif op.name in PRODUCTS or (len(src) != len(dst) and not (edge.link or "stack" in op.name)):
+        return {}
+    else:
+        shift = len(dst) - len(src)
+        pairs = [(dim, dim + shift) for dim in range(len(src)) if dim + shift >= 0]
+    return {old: new for old, new in pairs if src[old] == dst[new]}
 
 
 def padded_shape(shape: Sequence[int], dim: int | None, shards: int) -> tuple[int, ...]:

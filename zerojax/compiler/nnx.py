@@ -63,10 +63,14 @@ class Objects:
     def is_random(self, index: int) -> bool:
         return isinstance(self._holders[index], nnx.RngState)
 
+    def holding(self, values: Sequence[Any]) -> list[Any]:
+        """New variables, with the same metadata, that hold `values`."""
+        return [form.unflatten(jax.tree.leaves(v)) for form, v in zip(self._forms, values)]
+
     def rebuild(self, values: Sequence[Any]) -> list[Any]:
         """New objects of the same structure that hold `values`."""
-        holders = [form.unflatten(jax.tree.leaves(v)) for form, v in zip(self._forms, values)]
-        return nnx.merge(self._graphdef, nnx.from_flat_state(list(zip(self.paths, holders))))
+        state = nnx.from_flat_state(list(zip(self.paths, self.holding(values))))
+        return nnx.merge(self._graphdef, state)
 
     def values_of(self, rebuilt: Sequence[Any]) -> list[Any]:
         """The values that objects from `rebuild` hold now."""

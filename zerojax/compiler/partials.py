@@ -6,15 +6,19 @@ gradient, and partitioning to send each gradient once.
 
 from collections.abc import Callable, Collection
 
+import numpy as np
+
 from zerojax.compiler.graph import CAST, Graph, Op, Value
 
 REARRANGING = frozenset({"transpose", "reshape", "squeeze", "copy", CAST, "sharding_constraint"})
-_UNARY = REARRANGING | {"neg", "broadcast_in_dim", "slice", "dynamic_slice", "rev", "reduce_sum"}
+_SELECTING = frozenset({"slice", "dynamic_slice", "gather", "rev"})
+_UNARY = REARRANGING | _SELECTING | {"neg", "broadcast_in_dim", "reduce_sum", "cumsum"}
 # The operands that are added up or placed side by side: each must be a part too, or zero.
 _ADDITIVE = {
     **dict.fromkeys(("add", "add_any", "sub", "concatenate", "stack", "pad"), slice(None)),
     "select_n": slice(1, None),
     "dynamic_update_slice": slice(2),
+    "scatter-add": slice(0, None, 2),
 }
 
 Follow = Callable[[Op, Value], bool]
@@ -99,4 +103,6 @@ def _is_linear(op: Op, found: Collection[Value]) -> bool:
         return len(parts) == 1
     if op.name == CAST or op.name == "div":  # rounding to an integer is not linear
         return parts == [0] and op.outs[0].is_float
+    if op.name == "gather" and op.params["mode"].name == "FILL_OR_DROP":
+        return parts == [0] and not np.nan_to_num(op.params["fill_value"] or 0)  # once a part
     return op.name in _UNARY and parts == [0]

@@ -7,19 +7,19 @@ Only shapes are read, so a model too large to allocate can be planned.
 """
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.sharding import NamedSharding
 
-from zerojax.compiler import homes, stores
+from zerojax.compiler import homes, stores, tensor
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.classify import Role
-from zerojax.compiler.flow import Edge, Flow, Link
-from zerojax.compiler.graph import PRODUCTS, Phase, Value
-from zerojax.compiler.layout import Devices, Layout, choose_dim
+from zerojax.compiler.devices import Devices, names_in
+from zerojax.compiler.flow import Flow, Link
+from zerojax.compiler.graph import Phase, Value
+from zerojax.compiler.layout import Layout, choose_beside, kept_dims
 from zerojax.options import Options
 from zerojax.padded import sharding_of
 
@@ -49,15 +49,19 @@ class Plan:
         return not value.active and value.size >= max(self.options.min_shard_size, 2)
 
     def spread(self, flow: Flow) -> "Dims":
-        """Extends `dims` to the values that are made from the inputs, or made for them."""
-        dims = Dims(self.dims, self.devices.shards)
+        """Extends `dims` to the values that are made from the inputs, or made for them.
+
+        Those that earlier passes have added get their `model` too.
+        """
+        tensor.spread(flow, self.devices, list(flow.definer))
+        dims = Dims(self.dims, self.devices)
         queue = list(dims)
         for value in queue:
             for edge in (*flow.out_of[value], *flow.into[value]):
                 forward = edge.src is value
                 other = edge.dst if forward else edge.src
                 if other not in dims and not other.active:
-                    kept = _kept_dims(edge, self.devices.shards)
+                    kept = kept_dims(edge, self.devices.shards)
                     kept = kept if forward else {new: old for old, new in kept.items()}
                     if dims[value] in kept:
                         dims[other] = kept[dims[value]]
@@ -68,48 +72,43 @@ class Plan:
 class Dims(dict[Value, Any]):
     """The dimension along which to shard each value. Any choice gives the same numbers."""
 
-    def __init__(self, known: Mapping[Value, int], shards: int) -> None:
+    def __init__(self, known: Mapping[Value, int], devices: Devices) -> None:
         super().__init__(known)
-        self._shards = shards
+        self._devices = devices
 
     def __missing__(self, value: Value) -> int | None:
-        return choose_dim(value.shape, self._shards)
+        return choose_beside(value.shape, value.model, self._devices)
 
 
 def make(analysis: Analysis, devices: Devices, options: Options, leaves: Sequence[Any]) -> Plan:
     """Plans a call. `leaves` are only asked how they are sharded already."""
     plan = Plan(devices, options, {}, {}, {})
     scanned, cut = _awkward_dims(analysis, plan)
-    specs = {item: _arrival(item, leaves, devices) for item in analysis.inputs}
-    for item, spec in specs.items():
-        if spec is not None:  # dimensions that the user's own model axes have taken
-            scanned[item.value.shape] |= {d for d, e in enumerate(_model(spec, devices)) if e}
     offloaded = stores.choose(analysis, options, plan.is_large, leaves)
     for value in offloaded:
         if value.nbytes > homes.DISK_PIECE_BYTES * devices.shards:  # it is streamed by rows
             cut[value.shape].add(0)
     for item in analysis.inputs:
-        value, spec = item.value, specs[item]
+        value = item.value
         if item.role is Role.BATCH:
             sharding = NamedSharding(devices.mesh, devices.rows(item.axis))
             plan.layouts[value] = Layout(value.shape, value.shape, sharding)
             continue
         dim = None
         if plan.is_large(value):
-            # Leaves of one shape share a layout, so a weight's moments line up with it.
-            dim = _choose(value.shape, devices.shards, scanned[value.shape], cut[value.shape])
-        if spec is not None and not analysis.trains:
+            # Leaves of one shape and split share a layout, so a weight's moments line up with it.
+            shape = value.shape
+            dim = choose_beside(shape, value.model, devices, scanned[shape], cut[shape])
+        if not analysis.trains and (spec := _arrival(item, leaves, devices)) is not None:
             # An evaluation reads the state wherever training keeps it.
-            on_data = [d for d, entry in enumerate(spec) if _names(entry) == devices.shard_axes]
-            dim, whole = next(iter(on_data), None), None
+            dim, whole = _sharded_dim(spec, value, devices), None
         else:
             whole = _why_whole(item, dim, options)
         if dim is not None and (whole is None or options.stage):
             plan.dims[value] = dim
         if whole and plan.is_large(value) and devices.shards > 1:
             plan.reasons[value] = whole
-        model = _model(spec or (), devices)
-        layout = Layout.of(value.shape, None if whole else dim, devices, model)
+        layout = Layout.of(value.shape, None if whole else dim, devices, value.model)
         plan.layouts[value] = layout.kept_in(offloaded[value]) if value in offloaded else layout
     return plan
 
@@ -125,28 +124,21 @@ def _why_whole(item: Input, dim: int | None, options: Options) -> str | None:
     return "no dimension is free to be sharded" if dim is None else None
 
 
-def _choose(shape: tuple[int, ...], shards: int, never: set[int], awkward: set[int]) -> int | None:
-    dim = choose_dim(shape, shards, never | awkward)
-    if dim is not None and shape[dim] % shards == 0:
-        return dim
-    other = choose_dim(shape, shards, never)
-    return other if dim is None or (other is not None and shape[other] % shards == 0) else dim
-
-
 def _arrival(item: Input, leaves: Sequence[Any], devices: Devices) -> tuple[Any, ...] | None:
     """The partition spec of a leaf that is on the step's mesh already."""
     sharding = None if item.leaf is None else sharding_of(leaves[item.leaf])
-    if item.role is Role.BATCH or not isinstance(sharding, NamedSharding):
+    if not isinstance(sharding, NamedSharding) or not devices.is_form_of(sharding.mesh):
         return None
-    return tuple(sharding.spec) if sharding.mesh.shape == devices.mesh.shape else None
+    return tuple(sharding.spec)
 
 
-def _names(entry: Any) -> tuple[str, ...]:
-    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
-
-
-def _model(spec: Sequence[Any], devices: Devices) -> list[Any]:
-    return [tuple(n for n in _names(entry) if n in devices.model_axes) or None for entry in spec]
+def _sharded_dim(spec: Sequence[Any], value: Value, devices: Devices) -> int | None:
+    """The dimension that `spec` splits over data axes, if ZeRO can shard that one."""
+    for dim, entry in enumerate(spec):
+        if set(names_in(entry)) - set(devices.model_axes):
+            others = set(range(len(value.shape))) - {dim}
+            return choose_beside(value.shape, value.model, devices, others)
+    return None
 
 
 def _awkward_dims(analysis: Analysis, plan: Plan) -> tuple[dict[Any, set[int]], ...]:
@@ -165,7 +157,7 @@ def _awkward_dims(analysis: Analysis, plan: Plan) -> tuple[dict[Any, set[int]], 
             for edge in flow.out_of[value]:
                 if edge.dst.active or edge.op.phase is Phase.UPDATE or edge.dst in origin:
                     continue
-                kept = _kept_dims(edge, plan.devices.shards)
+                kept = kept_dims(edge, plan.devices.shards)
                 lost = {old for dim, old in origin[value].items() if dim not in kept}
                 if edge.link is Link.SLICED or edge.op.name in ("dynamic_slice", "unstack"):
                     scanned[weight.shape] |= lost
@@ -175,30 +167,3 @@ def _awkward_dims(analysis: Analysis, plan: Plan) -> tuple[dict[Any, set[int]], 
                     origin[edge.dst] = {kept[d]: o for d, o in origin[value].items() if d in kept}
                     queue.append(edge.dst)
     return scanned, cut
-
-
-def _kept_dims(edge: Edge, shards: int) -> dict[int, int]:
-    """The dimensions of an edge's source whose sharding its destination can keep, and where."""
-    src, dst, op = edge.src.shape, edge.dst.shape, edge.op
-    if op.name == "reshape":
-        starts = {math.prod(dst[:dim]): dim for dim, size in enumerate(dst) if size > 1}
-        pairs = [(dim, starts.get(math.prod(src[:dim]))) for dim in range(len(src))]
-        return {
-            old: new
-            for old, new in pairs
-            if new is not None
-            if src[old] == dst[new] or src[old] % shards == dst[new] % shards == 0
-        }
-    if op.name == "transpose":
-        pairs = [(old, new) for new, old in enumerate(op.params["permutation"])]
-    elif op.name == "broadcast_in_dim":
-        pairs = list(enumerate(op.params["broadcast_dimensions"]))
-    elif op.name in ("squeeze", "reduce_sum"):
-        gone = op.params["dimensions" if op.name == "squeeze" else "axes"]
-        pairs = [(old, new) for new, old in enumerate(d for d in range(len(src)) if d not in gone)]
-    elif op.name in PRODUCTS or (len(src) != len(dst) and not (edge.link or "stack" in op.name)):
-        return {}
-    else:
-        shift = len(dst) - len(src)
-        pairs = [(dim, dim + shift) for dim in range(len(src)) if dim + shift >= 0]
-    return {old: new for old, new in pairs if src[old] == dst[new]}

@@ -2,19 +2,27 @@
 
 import contextlib
 import dataclasses
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import tree_util
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
-from zerojax.compiler import pmean
+from zerojax.compiler import annotations, pmean
 from zerojax.compiler.call import ARRAYS, NUMBERS, Call, Slot, Spec, Static, paths_of, spec_of
-from zerojax.compiler.devices import with_auto_axes
-from zerojax.compiler.graph import Graph, prune
+from zerojax.compiler.devices import Devices, names_in, with_auto_axes
+from zerojax.compiler.graph import Graph, Split, prune
 from zerojax.compiler.trace import trace
 from zerojax.errors import StepError, ZeroJaxError
+from zerojax.padded import sharding_of
+
+# JAX raises plain errors for these, so only their words tell them from the user's own.
+_ABOUT_THE_MESH = re.compile("mesh|sharding|PartitionSpec", re.IGNORECASE)
+_UNKNOWN_AXIS = re.compile(r"Resource axis: (\S+) of ")
 
 
 @dataclasses.dataclass
@@ -26,6 +34,8 @@ class Staged:
       tree: The structure of `(result, values of the NNX objects' variables)`.
       leaves: The static leaves of that tree, with None for each output of the graph.
       captured: Arrays from the step's closure, for the inputs that follow those of `specs`.
+      under_mesh: Whether the step needed a mesh around it.
+      types: The spec in the type of each output, if the step was traced under Explicit axes.
     """
 
     graph: Graph
@@ -33,6 +43,8 @@ class Staged:
     tree: Any
     leaves: list[Any]
     captured: list[Any] = dataclasses.field(default_factory=list)
+    under_mesh: bool = False
+    types: list[P] = dataclasses.field(default_factory=list)
 
     def output_paths(self) -> list[tuple[Any, ...]]:
         return [path for path, leaf in zip(paths_of(self.tree), self.leaves) if leaf is None]
@@ -46,6 +58,8 @@ class Stager:
       mesh: What the names in the step's own sharding constraints refer to.
       under_mesh: Whether to trace under it. Flax behaves differently under any mesh, so this is
         only turned on for a step that asks for one.
+      model: How the user splits each leaf over the model axes, by its index in the call.
+      types: The spec in the type of each leaf. Only set for a step that needs Explicit axes.
     """
 
     fn: Callable[..., Any]
@@ -53,6 +67,17 @@ class Stager:
     axis_name: str | None = None
     mesh: Any = None
     under_mesh: bool = False
+    model: dict[int, Split] = dataclasses.field(default_factory=dict)
+    types: dict[int, P] | None = None
+
+    @classmethod
+    def on(
+        cls, devices: Devices, fn: Callable[..., Any], call: Call, axis_name: str | None = None
+    ) -> "Stager":
+        """For a step that is to run on `devices`."""
+        model = annotations.of_call(call, devices, lambda i: call.names(fn)[i])
+        mesh = devices.given.abstract_mesh
+        return cls(fn, call, axis_name, mesh, bool(devices.model_axes), model)
 
     def first(self) -> Staged:
         """Traces with as many Python numbers as possible left free to change between calls."""
@@ -63,44 +88,87 @@ class Stager:
             if type(leaves[i]) in NUMBERS:
                 groups.setdefault((argument, type(leaves[i])), {})[i] = specs[i]
         try:
-            return self.at(specs, check=True)
+            return self.settle(specs, check=True)
         except Exception as error:
-            self._explain(error)
-            if self.mesh and not self.under_mesh and "mesh" in str(error):
-                self.under_mesh = True
-                return self.first()
-            if not groups:
+            if isinstance(error, ZeroJaxError) or not groups:
                 raise
         # Some number sets a shape or picks a branch. What fails with all of them static is the
         # user's own error.
         specs = {i: spec for i, spec in specs.items() if type(leaves[i]) not in NUMBERS}
-        staged = self.at(specs, check=True)
+        staged = self.settle(specs, check=True)
         for group in list(groups.values()) if len(groups) > 1 else ():
             with contextlib.suppress(Exception):
                 staged = self.at(dict(sorted((staged.specs | group).items())))
         return staged
 
+    def settle(self, specs: dict[int, Spec], check: bool = False) -> Staged:
+        """`at`, under the least of the mesh that the step is content with. Later traces keep it.
+
+        That is no mesh, or its axes as automatic ones, or as they are. Explicit axes come last:
+        under them, code that was written for one device fails to infer its types.
+        """
+        before = self.under_mesh, self.types
+        while True:
+            try:
+                return self.at(specs, check)
+            except Exception as error:
+                self._explain(error)
+                if not (self.mesh and _ABOUT_THE_MESH.search(str(error)) and self._yield_more()):
+                    self.under_mesh, self.types = before
+                    if self.mesh and (axis := _UNKNOWN_AXIS.search(str(error))):
+                        who = "A sharding in the model"
+                        raise annotations.unknown_axis(who, axis[1], self.mesh) from error
+                    raise
+
+    def _yield_more(self) -> bool:
+        if not self.under_mesh:
+            self.under_mesh = True
+        elif self.mesh.explicit_axes and self.types is None:
+            self.types = {i: self._type(i) for i in range(len(self.call.leaves))}
+        else:
+            return False
+        return True
+
+    def _type(self, index: int) -> P:
+        """A leaf's own explicit sharding, or else the user's split of it."""
+        sharding = sharding_of(self.call.leaves[index])
+        explicit = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
+        spec = sharding.spec if explicit else self.model.get(index, ())
+        axes = self.mesh.explicit_axes
+        return P(*[tuple(n for n in names_in(entry) if n in axes) or None for entry in spec])
+
     def at(self, specs: dict[int, Spec], check: bool = False) -> Staged:
         """Traces with the leaves in `specs` as inputs of those types, and the others static."""
-        staged = Staged(Graph([], [], []), specs, None, [])
+        staged = Staged(Graph([], [], []), specs, None, [], under_mesh=self.under_mesh)
 
         def flat(*arrays: Any) -> list[Any]:
             staged.leaves, staged.tree = self.run(dict(zip(specs, arrays)))
             outputs = [leaf for leaf in staged.leaves if _is_array(leaf)]
             staged.leaves = [None if _is_array(leaf) else leaf for leaf in staged.leaves]
+            staged.types = (
+                [jax.typeof(x).sharding.spec for x in outputs] if self.types is not None else []
+            )
             return outputs
+
+        def abstract(index: int) -> jax.ShapeDtypeStruct:
+            shape = specs[index].abstract()
+            if self.types is None:
+                return shape
+            return shape.update(sharding=NamedSharding(self.mesh, self.types[index]))
 
         def traced(axis_size: int = 0) -> Graph:
             axis_env = [(self.axis_name, axis_size)] if self.axis_name else None
             # A new function each time: JAX would answer a repeat from its cache.
-            return trace(lambda *xs: flat(*xs), [s.abstract() for s in specs.values()], axis_env)
+            return trace(lambda *xs: flat(*xs), list(map(abstract, specs)), axis_env)
 
         mesh = self.mesh if self.under_mesh else jax.sharding.get_abstract_mesh()
-        with jax.sharding.use_abstract_mesh(with_auto_axes(mesh)):
+        with jax.sharding.use_abstract_mesh(with_auto_axes(mesh) if self.types is None else mesh):
             staged.graph = (
                 pmean.without(traced, self.axis_name, check) if self.axis_name else traced()
             )
         prune(staged.graph)
+        for index, value in zip(specs, staged.graph.inputs):
+            value.model = self.model.get(index, ())
         return staged
 
     def run(self, arrays: dict[int, Any]) -> tuple[list[Any], Any]:

@@ -10,9 +10,21 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
+from jax.sharding import NamedSharding
 
 from zerojax.compiler import _compat
-from zerojax.compiler.graph import CAST, Graph, Op, Phase, Value, barrier, constant
+from zerojax.compiler.devices import with_auto_axes
+from zerojax.compiler.graph import (
+    CAST,
+    CONSTRAINT,
+    PRODUCTS,
+    Graph,
+    Op,
+    Phase,
+    Value,
+    barrier,
+    constant,
+)
 from zerojax.errors import StepError
 
 # Inlining a custom derivative is safe: by now the step has been differentiated.
@@ -106,6 +118,11 @@ def _bind_under_own_mesh(bind: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _same(x: Any, sharding: Any = None) -> Any:
+    """Stands in for an explicit sharding, until `tensor.adopt` restates it as a constraint."""
+    return x
+
+
 def _value(var: Any) -> Value:
     return Value(tuple(getattr(var.aval, "shape", ())), getattr(var.aval, "dtype", np.dtype(bool)))
 
@@ -118,6 +135,9 @@ def _known(var: Any, contents: Any) -> Value:
             "and nnx.jit in place of jax.jit."
         )
     value = _value(var)
+    sharding = contents.sharding if isinstance(contents, jax.Array) else None
+    if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
+        contents = jax.device_put(contents, sharding.update(mesh=with_auto_axes(sharding.mesh)))
     if value.shape or not isinstance(value.dtype, np.dtype):
         value.const = contents
         return value
@@ -153,6 +173,9 @@ def _inline(closed: Any, args: list[Value], outer: _Context, ops: list[Op]) -> l
             op.effectful = any(type(e).__name__ != "NamedAxisEffect" for e in eqn.effects)
             _describe(eqn, op, context)
             ops.append(op)
+            if (wanted := eqn.params.get("out_sharding")) and op.name in PRODUCTS:
+                ops.append(op.beside(CONSTRAINT, _same, outs, outs := [outs[0].like()]))
+                ops[-1].params = {"sharding": wanted}
         env.update(zip(eqn.outvars, outs, strict=True))
     return read(jaxpr.outvars)
 
@@ -198,8 +221,11 @@ def _describe(eqn: Any, op: Op, context: _Context) -> None:
             op.name = "platform_dependent"
         elif op.name == "shard_map":
             op.fn = _bind_under_own_mesh(op.fn)
+            op.params["mesh"] = with_auto_axes(params["mesh"])
         elif op.name in _KEEP_ZERO:
             op.outs[0].zero = op.ins[0].zero
-        if op.name != "sharding_constraint":
+        if op.name == "reshard":
+            op.name, op.fn, op.params = CONSTRAINT, _same, {"sharding": params["dst_sharding"]}
+        elif op.name != CONSTRAINT:
             # These only restate the types, and name a mesh that the operation may not run under.
             op.params.update({key: None for key in ("sharding", "out_sharding") if key in params})

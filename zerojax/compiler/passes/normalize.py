@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from zerojax.compiler import classify, tensor
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.flow import Flow
 from zerojax.compiler.graph import Edits, Graph, Op, Value, prune, redefine
@@ -13,10 +14,13 @@ from zerojax.compiler.layout import Devices
 
 def apply(graph: Graph, devices: Devices) -> None:
     flow, edits = Flow(graph), Edits()
+    for value in graph.inputs:  # `verify` runs on one device what was traced for many
+        value.model = devices.model_part(value.model, value.shape)
+    weights = classify.weights(flow)
+    tensor.adopt(
+        flow, devices, dict.fromkeys(v for v in graph.inputs if v in weights), graph.inputs
+    )
     for op in flow.ops:
-        if op.name == "reshard" or (op.name == "sharding_constraint" and not devices.model_axes):
-            # The step's own idea of data parallelism, which ours replaces.
-            op.name, op.fn, op.params = "copy", lambda x: x, {}
         if op.name in ("gather", "scatter-add") and op.ins[0].active and op.ins[1].active:
             _pair_rows(op, flow, edits)
         if op.name == "scatter-add" and op.ins[2].active and not op.ins[0].active:
