@@ -1,12 +1,14 @@
 """What `wrap` costs on the host: each call at 300 leaves, and the first call at 12 and 120 layers.
 
-Each is a ratio to `jax.jit` (or `nnx.jit`) of the same step on the same devices.
+Each is a ratio to `jax.jit` (or `nnx.jit`) of the same step on the same devices. A step with CSV
+and TensorBoard monitors is compared with the wrapped step without them.
 """
 
 import argparse
 import json
 import pathlib
 import statistics
+import tempfile
 import time
 
 import jax
@@ -20,7 +22,7 @@ from jax.sharding import PartitionSpec as P
 
 import zerojax
 from zerojax.compiler.layout import Devices, Layout
-from zerojax.models import GPT, GPTConfig, make_state, train_step
+from zerojax.models import GPT, GPTConfig, make_batch, make_state, train_step
 from zerojax.topology import data_mesh
 
 TENSORS = 150  # with a moment each: 300 leaves, so tiny that the host is all that takes time
@@ -62,7 +64,7 @@ def per_call(calls, rounds=30, repeats=20):
             jax.block_until_ready([call() for _ in range(repeats)])
             times[-1].append((time.perf_counter() - start) / repeats * 1e6)
     ours, theirs = map(statistics.median, zip(*times[2:]))
-    return {"wrap": ours, "jit": theirs, "ratio": statistics.median(a / b for a, b in times[2:])}
+    return {"wrap": ours, "plain": theirs, "ratio": statistics.median(a / b for a, b in times[2:])}
 
 
 def calls(mesh):
@@ -92,6 +94,26 @@ def calls(mesh):
     yield "NNX call, us", per_call(list(map(in_place, steps)), rounds=8, repeats=5)
 
 
+def monitors(mesh, layers, width, folder):
+    model = GPT(GPTConfig(256, 64, layers, width, 4))
+    batch = make_batch(np.zeros((4 * mesh.size, 65), np.int32))
+
+    def looping(lines):
+        config = zerojax.load_config("gpt2_tiny", "clip", gin_params=lines)
+        state = zerojax.init(make_state, model, config.make_optimizer(), jax.random.key(0))
+        step = zerojax.wrap(train_step, config=config)
+
+        def call():
+            nonlocal state
+            state, metrics = step(state, batch)
+            return metrics
+
+        return call
+
+    lines = [f"Monitors.csv={folder}/metrics.csv", f"Monitors.tensorboard={folder}/events"]
+    return per_call([looping(lines), looping([])], rounds=8)
+
+
 def first_call(mesh, layers, stage):
     model = GPT(GPTConfig(512, 32, layers, 128, 2))
     state = jax.eval_shape(lambda: make_state(model, optax.adamw(1e-3), jax.random.key(0)))
@@ -108,7 +130,7 @@ def first_call(mesh, layers, stage):
         start = time.perf_counter()
         step.lower(state, {"inputs": ids, "targets": ids}).compile()
         seconds.append(time.perf_counter() - start)
-    return {"wrap": seconds[0], "jit": seconds[1], "ratio": seconds[0] / seconds[1]}
+    return {"wrap": seconds[0], "plain": seconds[1], "ratio": seconds[0] / seconds[1]}
 
 
 def main():
@@ -124,12 +146,15 @@ def main():
     def record(name, row):
         results[name] = row
         print(
-            f"{name:28} wrap {row['wrap']:8.1f}  jit {row['jit']:8.1f}  {row['ratio']:.2f}x",
+            f"{name:32} wrap {row['wrap']:8.1f}  plain {row['plain']:8.1f}  {row['ratio']:.2f}x",
             flush=True,
         )
 
     for name, row in calls(mesh):
         record(name, row)
+    with tempfile.TemporaryDirectory() as folder:
+        for layers, width in ((1, 32), (4, 128)):
+            record(f"monitors, {layers} layers, us", monitors(mesh, layers, width, folder))
     for layers in args.layers:
         record(f"first call, {layers} layers, s", first_call(mesh, layers, args.stage))
     if args.json:

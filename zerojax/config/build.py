@@ -4,6 +4,7 @@ Whatever gin would accept and ignore is an error here: an unknown name, a value 
 and a macro, scope or object that nothing refers to.
 """
 
+import collections
 import dataclasses
 import functools
 import re
@@ -83,8 +84,15 @@ def _owner(binding: Binding) -> tuple[str, str]:
     return (binding.scope, binding.target) if binding.target else ("%", binding.name)
 
 
-def _reach(value: Any, bindings: Sequence[Binding]) -> set[tuple[str, str]]:
-    """The macros and objects that `value` is built from."""
+def _by_owner(bindings: Sequence[Binding]) -> dict[tuple[str, str], list[Any]]:
+    values = collections.defaultdict(list)
+    for binding in bindings:
+        values[_owner(binding)].append(binding.value)
+    return values
+
+
+def _reach(value: Any, values: Mapping[tuple[str, str], list[Any]]) -> set[tuple[str, str]]:
+    """The macros and objects that `value` is built from, given the values bound to each."""
     found: set[tuple[str, str]] = set()
     pending = list(_mentions(value))
     while pending:
@@ -94,8 +102,7 @@ def _reach(value: Any, bindings: Sequence[Binding]) -> set[tuple[str, str]]:
         else:
             owners = {(scope, item.target) for scope in _scopes(item.scope)} - found
         found |= owners
-        if owners:
-            pending += _mentions([b.value for b in bindings if _owner(b) in owners])
+        pending += _mentions([values.get(owner, []) for owner in owners])
     return found
 
 
@@ -109,7 +116,7 @@ def effective(bindings: Sequence[Binding]) -> list[Binding]:
     """The bindings that still count once the later ones have overridden the earlier."""
     current = list({binding.key: binding for binding in bindings}.values())
     roots = ["wrap", "Config", *(cls.__name__ for cls in _SECTIONS.values())]
-    reached = _reach([Reference(root) for root in roots], current)
+    reached = _reach([Reference(root) for root in roots], _by_owner(current))
     return [binding for binding in current if _owner(binding) in reached]
 
 
@@ -141,12 +148,13 @@ class _Builder:
         """A binding may go unused only if a later one took away the reference to it."""
         previous: dict[str, Binding] = {}
         idle: dict[tuple[str, str], Binding] = {}
+        values = _by_owner(self.bindings)
         for binding in self.bindings:
             if _owner(binding) not in self.used:
                 idle[_owner(binding)] = binding
             if old := previous.get(binding.key):
-                dropped = _reach(old.value, self.bindings)
-                idle = {name: b for name, b in idle.items() if name not in dropped}
+                for dropped in _reach(old.value, values):
+                    idle.pop(dropped, None)
             previous[binding.key] = binding
         for binding in idle.values():
             if not binding.target:
