@@ -10,10 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from zerojax.compiler.layout import Devices, pad, padded_shape, trim
+from zerojax.compiler import quantized
+from zerojax.compiler.devices import Devices, names_in
+from zerojax.compiler.graph import Split
+from zerojax.compiler.layout import pad, padded_shape, trim
 
 _LAYER_ELEMENTS = 1 << 20  # enough to be worth a collective of its own
 
@@ -32,46 +36,100 @@ def _by_layer(
     return lax.fori_loop(0, len(x), lambda i, out: out.at[i].set(along(x[i], dim - 1)), into)
 
 
-@functools.partial(jax.jit, static_argnames=("devices", "dim"))
-def gather(x: jax.Array, into: jax.Array | None = None, *, devices: Devices, dim: int) -> jax.Array:
-    """`x`, which is sharded along `dim`, whole on every device. It may overwrite `into`."""
+def _on_each(devices: Devices, fn: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
+    """Every axis is manual: around a collective, XLA would gather over the model's axes first."""
+    return jax.shard_map(fn, mesh=devices.mesh, in_specs=ins, out_specs=outs, check_vma=False)
+
+
+@functools.partial(jax.jit, static_argnames=("devices", "dim", "model", "bits"))
+def gather(
+    x: jax.Array,
+    into: jax.Array | None = None,
+    *,
+    devices: Devices,
+    dim: int,
+    model: Split = (),
+    bits: int | None = None,
+) -> jax.Array:
+    """`x`, which is sharded along `dim`, whole but for `model`. It may overwrite `into`."""
 
     def along(shard: jax.Array, dim: int) -> jax.Array:
         if devices.platform == "cpu" and shard.dtype.itemsize == 2:
             # The CPU backend would widen half-precision floats to send them.
-            bits = lax.bitcast_convert_type(shard, jnp.uint16)
-            whole = lax.all_gather(bits, devices.shard_axes, axis=dim, tiled=True)
+            raw = lax.bitcast_convert_type(shard, jnp.uint16)
+            whole = lax.all_gather(raw, devices.shard_axes, axis=dim, tiled=True)
             return lax.bitcast_convert_type(whole, shard.dtype)
         return lax.all_gather(shard, devices.shard_axes, axis=dim, tiled=True)
 
     def on_device(shard: jax.Array, into: Any) -> jax.Array:
+        if bits:
+            return quantized.gather(shard, dim, devices.shard_axes, bits)
         return _by_layer(along, shard, dim, x.size, into)
 
     padded = pad(x, padded_shape(x.shape, dim, devices.shards))
     fits = into is not None and (into.shape, into.dtype) == (padded.shape, x.dtype)
-    run = devices.on_each(on_device, (devices.split(dim), P()), P())
+    whole = devices.split(None, model)
+    run = _on_each(devices, on_device, (devices.split(dim, model), whole), whole)
     return trim(run(padded, into if fits else None), x.shape)
 
 
-@functools.partial(jax.jit, static_argnames=("devices", "dim"))
-def reduce(parts: jax.Array, *, devices: Devices, dim: int | None) -> jax.Array:
-    """The sum of `parts`, one from each device, sharded along `dim`."""
-    shape = parts.shape[1:]
+@functools.partial(jax.jit, static_argnames=("devices", "dim", "model"))
+def own_shard(x: jax.Array, *, devices: Devices, dim: int, model: Split = ()) -> jax.Array:
+    """The inverse of `gather`. From a constraint, XLA would shard `x` for its other readers too."""
+
+    def on_device(whole: jax.Array) -> jax.Array:
+        size = whole.shape[dim] // devices.shards
+        return lax.dynamic_slice_in_dim(whole, lax.axis_index(devices.shard_axes) * size, size, dim)
+
+    run = _on_each(devices, on_device, devices.split(None, model), devices.split(dim, model))
+    return trim(run(pad(x, padded_shape(x.shape, dim, devices.shards))), x.shape)
+
+
+@functools.partial(jax.jit, static_argnames=("devices", "dim", "model", "bits", "within", "across"))
+def reduce(
+    parts: jax.Array,
+    *,
+    devices: Devices,
+    dim: int | None,
+    model: Split = (),
+    bits: int | None = None,
+    within: bool = True,
+    across: bool = True,
+) -> jax.Array:
+    """The sum of `parts`, one from each device, sharded along `dim`.
+
+    Hybrid sharding can take it in two calls: `within` each group, which leaves one sharded part
+    for each group, and `across` the groups.
+    """
+    scattered = dim if within else None
+    rest = devices.replica_axes if across else ()
+    if within and dim is None:
+        rest = (*rest, *devices.shard_axes)
 
     def along(part: jax.Array, dim: int) -> jax.Array:
         return lax.psum_scatter(part, devices.shard_axes, scatter_dimension=dim, tiled=True)
 
-    def on_device(part: jax.Array) -> jax.Array:
-        total, rest = part[0], devices.data_axes
-        if devices.platform == "cpu" and devices.model_axes and total.dtype == jnp.bfloat16:
-            total = total.astype(jnp.float32)  # XLA would do so too, but aborts in the attempt
-        if dim is not None:
-            total = pad(total, padded_shape(shape, dim, devices.shards))
-            total = _by_layer(along, total, dim, total.size)
-            rest = tuple(name for name in rest if name not in devices.shard_axes)
-        return (lax.psum(total, rest) if rest else total).astype(part.dtype)
+    def exact(total: jax.Array) -> jax.Array:
+        if scattered is not None:
+            total = _by_layer(along, total, scattered, total.size)
+        return lax.psum(total, rest) if rest else total
 
-    return trim(devices.on_each(on_device, devices.rows(0), devices.split(dim))(parts), shape)
+    def coarse(total: jax.Array, bits: int) -> jax.Array:
+        if scattered is not None:
+            total = quantized.reduce_scatter(total, scattered, devices, devices.shard_axes, bits)
+        return quantized.all_reduce(total, devices, rest, bits) if devices.size(rest) > 1 else total
+
+    def on_device(part: jax.Array) -> jax.Array:
+        total = (coarse(part[0], bits) if bits else exact(part[0])).astype(part.dtype)
+        return total if across else total[None]
+
+    shape, sharded = parts.shape[1:], devices.split(dim, model)
+    by_device = P(devices.data_axes, *devices.split(None, model))
+    by_group = P(devices.replica_axes, *sharded)
+    specs = by_device if within else by_group, sharded if across else by_group
+    padded = pad(parts, (len(parts), *padded_shape(shape, dim, devices.shards)))
+    total = _on_each(devices, on_device, *specs)(padded)
+    return trim(total, shape if across else (devices.groups, *shape))
 
 
 @functools.partial(jax.jit, static_argnames=("fn", "params", "axes", "devices"))
@@ -96,16 +154,19 @@ def squares(arrays: Sequence[jax.Array]) -> jax.Array:
 
 
 def squared_norms(
-    arrays: Sequence[jax.Array], dims: Sequence[int | None], devices: Devices
+    *arrays: jax.Array, dims: Sequence[int | None], models: Sequence[Split], devices: Devices
 ) -> jax.Array:
     """`squares`, with one collective for all the arrays that are sharded along `dims`."""
     if all(dim is None for dim in dims):
         return squares(arrays)
+    axes, specs = (
+        (*devices.shard_axes, *devices.model_axes),
+        tuple(map(devices.split, dims, models)),
+    )
+    pieces = [devices.size(name for entry in spec for name in names_in(entry)) for spec in specs]
 
     def on_device(*local: jax.Array) -> jax.Array:
-        totals = squares(local)
-        sharded = jnp.array([dim is not None for dim in dims])
-        return jnp.where(sharded, lax.psum(totals, devices.shard_axes), totals)
+        return lax.psum(squares(local) / np.float32(devices.size(axes) // np.array(pieces)), axes)
 
     padded = [pad(x, padded_shape(x.shape, dim, devices.shards)) for x, dim in zip(arrays, dims)]
-    return devices.on_each(on_device, tuple(map(devices.split, dims)), P())(*padded)
+    return _on_each(devices, on_device, specs, P())(*padded)

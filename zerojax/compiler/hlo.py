@@ -8,7 +8,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +16,14 @@ import numpy as np
 _KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
 _COLLECTIVE = re.compile(rf" = (.*?) ({_KINDS})(-start)?\(")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-_CALLEE = re.compile(r"(?:body|calls|to_apply|true_computation|false_computation)=%?([\w.-]+)")
+_CALLEE = re.compile(r"(?:body|calls|to_apply)=%?([\w.-]+)")
 _BRANCHES = re.compile(r"branch_computations=\{([^}]*)\}")
+_TRUE_FALSE = re.compile(r"true_computation=%?([\w.-]+), false_computation=%?([\w.-]+)")
 _TRIPS = re.compile(r"known_trip_count\W+n\W+(\d+)")
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
+_NAME = re.compile(r"%?([\w.-]+) = ")
+_DONE = re.compile(r"-done\(%?([\w.-]+)\)")
+_PRODUCT = re.compile(r' (?:dot|convolution)\(|custom_call_target="__cu(?:blas|dnn)')
 # Groups are listed, given as a reshaped and transposed range of ranks, or as axes of a mesh.
 _LISTED = re.compile(r"(?:replica_groups|source_target_pairs)=\{(\{\d[\d,{}]*\})\}")
 _RANGE = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
@@ -39,6 +43,9 @@ class Collective:
       times: How often a step runs it. Both branches of a `cond` count.
       sent: The bytes that a device sends each time, as a mean over all the devices.
       between_nodes: The part of those that goes to another node.
+      branch: Which branch of the nearest conditional around it holds it, if there is one.
+      products_before: How many matrix products the schedule lists before it starts.
+      products_beside: How many it lists from there until it is awaited. They hide its time.
     """
 
     kind: str
@@ -48,6 +55,9 @@ class Collective:
     times: int
     sent: float
     between_nodes: float
+    branch: int | None = None
+    products_before: int = 0
+    products_beside: int = 0
 
 
 class Traffic(NamedTuple):
@@ -65,21 +75,40 @@ def traffic(found: Iterable[Collective]) -> Traffic:
 def collectives(text: str, devices: int, nodes: Sequence[int] | None = None) -> list[Collective]:
     """`nodes` has each device's node, in the mesh's flat order. By default they share one."""
     node_of = np.zeros(devices, int) if nodes is None else np.asarray(nodes)
-    entry, bodies = computations(text)
+    entry, bodies = _computations(text)
+    listed: list[Collective] = []
+    products = 0
 
-    def visit(name: str, times: int) -> Iterator[Collective]:
+    def visit(name: str, times: int, branch: int | None) -> None:
+        nonlocal products
+        started: dict[str, range] = {}
         for line in bodies.get(name, ()):
+            first = len(listed)
             if found := _COLLECTIVE.search(line):
-                yield _describe(found, _groups(line, devices), node_of, times)
-            elif "-done(" not in line:
+                collective = _describe(found, _groups(line, devices), node_of, times)
+                listed.append(
+                    dataclasses.replace(collective, branch=branch, products_before=products)
+                )
+            elif done := _DONE.search(line):
+                for i in started.pop(done[1], ()):
+                    beside = products - listed[i].products_before
+                    listed[i] = dataclasses.replace(listed[i], products_beside=beside)
+            elif _PRODUCT.search(line):
+                products += 1
+            else:
                 trips = _TRIPS.search(line)
-                for callee in callees(line):
-                    yield from visit(callee, times * int(trips[1] if trips else 1))
+                for callee in _CALLEE.findall(line):
+                    visit(callee, times * int(trips[1] if trips else 1), branch)
+                for index, callee in enumerate(_branches(line)):
+                    visit(callee, times, index)
+            if len(listed) > first and "-start(" in line and (own := _NAME.search(line)):
+                started[own[1]] = range(first, len(listed))
 
-    return list(visit(entry, 1))
+    visit(entry, 1, None)
+    return listed
 
 
-def computations(text: str) -> tuple[str, dict[str, list[str]]]:
+def _computations(text: str) -> tuple[str, dict[str, list[str]]]:
     """The name of the entry, and each computation's lines in the order of the schedule."""
     bodies: dict[str, list[str]] = {}
     entry, lines = "", []
@@ -92,9 +121,11 @@ def computations(text: str) -> tuple[str, dict[str, list[str]]]:
     return entry, bodies
 
 
-def callees(line: str) -> list[str]:
-    branches = [name.strip(" %") for found in _BRANCHES.findall(line) for name in found.split(",")]
-    return _CALLEE.findall(line) + branches
+def _branches(line: str) -> list[str]:
+    """As `lax.cond` numbers them: false, then true."""
+    if two := _TRUE_FALSE.search(line):
+        return [two[2], two[1]]
+    return [name.strip(" %") for found in _BRANCHES.findall(line) for name in found.split(",")]
 
 
 def _numbers(text: str) -> list[int]:
@@ -146,10 +177,22 @@ def _describe(
     for dtype, bits, dims in arrays:
         sizes[dtype] += math.prod(_numbers(dims)) * int(bits or 8) // 8
     total = sizes.total() * (group if kind == "reduce-scatter" else 1)
+    dtypes = tuple(dtype for dtype, _ in sizes.most_common())
+    return costed(kind, dtypes, total, groups, node_of, times)
+
+
+def costed(
+    kind: str,
+    dtypes: tuple[str, ...],
+    total: int,
+    groups: list[list[int]],
+    node_of: np.ndarray,
+    times: int,
+) -> Collective:
+    """The collective on whole arrays of `total` bytes, in each of these groups of ranks."""
     shares = np.sum([_shares(kind, ranks, node_of[ranks]) for ranks in groups], 0)
     sent, between = (total * shares / node_of.size).tolist()
-    dtypes = tuple(dtype for dtype, _ in sizes.most_common())
-    return Collective(kind, dtypes, total, group, times, sent, between)
+    return Collective(kind, dtypes, total, len(groups[0]), times, sent, between)
 
 
 def _shares(kind: str, ranks: list[int], nodes: np.ndarray) -> tuple[float, float]:

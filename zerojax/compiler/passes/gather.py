@@ -8,7 +8,7 @@ is the first of the next iteration.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 from jax import lax
@@ -33,6 +33,8 @@ from zerojax.compiler.graph import (
     substitute,
     walk,
 )
+from zerojax.compiler.passes import second_copy
+from zerojax.compiler.passes.compress import Compressor
 from zerojax.compiler.passes.reduce import REDUCE
 from zerojax.compiler.plan import Dims, Plan
 
@@ -41,9 +43,10 @@ TIE = "tie"  # a barrier that only orders work, and that pruning must leave whol
 BUCKET_BYTES = 64 << 20
 
 
-def apply(graph: Graph, plan: Plan, dims: Dims) -> None:
+def apply(graph: Graph, plan: Plan, dims: Dims, compressor: Compressor | None = None) -> None:
+    gatherer = _Gatherer(plan, dims, compressor)
     if plan.options.stage < 3 and plan.options.precision:
-        _gather_copies_once(graph, plan, dims)
+        _gather_copies_once(graph, gatherer)
     sharded = _sharded(graph, plan)
     # A checkpoint's barrier would keep its weights from being fetched ahead. Ours take its place.
     barriers = [op for op in graph.walk() if op.name == BARRIER]
@@ -51,7 +54,11 @@ def apply(graph: Graph, plan: Plan, dims: Dims) -> None:
     for out, value in bypass.items():
         bypass[out] = bypass.get(value, value)
     substitute(graph.ops, bypass)
-    _Scheduler(plan, dims, sharded).schedule(graph)
+    scheduler = _Scheduler(gatherer, plan, dims, set(sharded))
+    if plan.options.gather_group and plan.devices.outer_axes:
+        gatherer.copies = second_copy.apply(graph, plan.devices, dims, scheduler.needs, _is_step)
+        scheduler.sharded |= gatherer.copies
+    scheduler.schedule(graph)
     prune(graph)
 
 
@@ -66,19 +73,44 @@ def _sharded(graph: Graph, plan: Plan) -> Collection[Value]:
     )
 
 
-def _gather(beside: Op, shard: Value, whole: Value, dim: int, plan: Plan) -> Op:
-    fn = functools.partial(collectives.gather, devices=plan.devices, dim=dim)
-    return beside.beside(GATHER, fn, [shard], [whole])
+def _is_step(op: Op) -> bool:
+    """Whether the bodies of `op` are scheduled as a whole step is."""
+    phases = {inner.phase for inner in walk([op])}
+    return bool(op.params.get("microbatches")) or {Phase.FORWARD, Phase.BACKWARD} <= phases
 
 
-def _gather_copies_once(graph: Graph, plan: Plan, dims: Dims) -> None:
+@dataclasses.dataclass
+class _Gatherer:
+    """Makes the operation that gathers `shard`, which is `weight` or stands in for it."""
+
+    plan: Plan
+    dims: Dims
+    compressor: Compressor | None
+    copies: Collection[Value] = ()
+
+    def __call__(self, beside: Op, shard: Value, weight: Value) -> Op:
+        devices, dim, bits = self.plan.devices, self.dims[weight], None
+        if weight in self.copies:  # exactly what forward used, over a fast link
+            devices = second_copy.in_group(devices)
+        elif self.compressor:
+            bits = self.compressor.weight(weight)
+        fn = functools.partial(
+            collectives.gather, devices=devices, dim=dim, model=weight.model, bits=bits
+        )
+        return beside.beside(GATHER, fn, [shard], [weight.like()])
+
+
+def _gather_copies_once(graph: Graph, gatherer: _Gatherer) -> None:
     """Below stage 3, the half-precision copy of the masters is whole for all of the step."""
+    plan, dims = gatherer.plan, gatherer.dims
     sharded, edits = _sharded(graph, plan), Edits()
     for op in graph.ops:
         if op.name == CAST and op.phase is not Phase.UPDATE and op.ins[0] in sharded:
             copy = op.outs[0]
             if copy.dtype in HALF and plan.is_large(copy) and dims[copy] is not None:
-                edits.after(op, _gather(op, redefine(op, copy), copy, dims[copy], plan))
+                gather = gatherer(op, redefine(op, copy), copy)
+                gather.outs = [copy]
+                edits.after(op, gather)
     edits.apply(graph)
 
 
@@ -94,23 +126,24 @@ class _Bucket:
 
 @dataclasses.dataclass
 class _Scheduler:
+    gather: _Gatherer
     plan: Plan
     dims: Dims
-    sharded: Collection[Value]
+    sharded: set[Value]
 
     def _is_shard(self, value: Value) -> bool:
         return value in self.sharded and self.plan.is_large(value) and self.dims[value] is not None
 
-    def _needs(self, op: Op) -> list[Value]:
+    def needs(self, op: Op) -> list[Value]:
         """The weights that must be whole before `op` starts."""
         if not op.bodies:
             uses = op.name != BARRIER and any(out.active for out in op.outs)
+            uses |= op.name == second_copy.KEEP
             return [value for value in op.ins if uses and self._is_shard(value)]
-        phases = {inner.phase for inner in walk([op])}
-        if op.params.get("microbatches") or {Phase.FORWARD, Phase.BACKWARD} <= phases:
-            return []  # the body is scheduled as a whole step is
+        if _is_step(op):
+            return []
         # A weight that every iteration reads, and stacks whose slices are too small to send singly.
-        direct = {value for body in op.bodies for inner in body.ops for value in self._needs(inner)}
+        direct = {value for body in op.bodies for inner in body.ops for value in self.needs(inner)}
         needs = [value for value in op.reads[len(op.ins) :] if value in direct]
         if op.name == "scan":
             scanned = list(zip(op.ins, op.bodies[0].inputs))[op.params["carries"] :]
@@ -118,15 +151,23 @@ class _Scheduler:
         return needs
 
     def _buckets(self, graph: Graph) -> list[_Bucket]:
-        uses = [(op, needs) for op in graph.ops if (needs := self._needs(op))]
+        uses = [(op, needs) for op in graph.ops if (needs := self.needs(op))]
         limit = min(BUCKET_BYTES, max((v.nbytes for _, needs in uses for v in needs), default=0))
         buckets: list[_Bucket] = []
+        originals = {op.outs[0]: op.ins[0] for op in graph.ops if op.name == second_copy.KEEP}
         for op, needs in uses:
             full = buckets and sum(value.nbytes for value in buckets[-1].weights) >= limit
             if not buckets or (full and any(value.active for value in op.ins)):
                 buckets.append(_Bucket(op))
+            # A weight that is still whole has no use for its second copy.
+            at_hand = {value for bucket in buckets[-2:] for value in bucket.weights}
+            needed = [originals[v] if originals.get(v) in at_hand else v for v in needs]
+            if needed != needs:
+                substitute([op], dict(zip(needs, needed)))
             buckets[-1].users.append(op)
-            buckets[-1].weights += [v for v in dict.fromkeys(needs) if v not in buckets[-1].weights]
+            buckets[-1].weights += [
+                v for v in dict.fromkeys(needed) if v not in buckets[-1].weights
+            ]
         return buckets
 
     def schedule(self, graph: Graph, loop: Op | None = None) -> list[Op]:
@@ -136,24 +177,29 @@ class _Scheduler:
         edits, prologue, ahead = Edits(), [], None
         if buckets and loop and loop.name == "scan":
             ahead = _Lookahead(loop, [value for value in buckets[0].weights if value in early])
-            buckets[0].whole = ahead.start(self._gather, prologue)
+            buckets[0].whole = ahead.start(self.gather, prologue)
+        read = {value for op in graph.ops for value in op.reads} | set(graph.outputs)
+        copying: list[Op] = []
         for bucket, following in zip(buckets, [*buckets[1:], None]):
             op = bucket.start
             # The latest activation: in backward a cotangent, not one that forward saved long ago.
             active = [i for i, value in enumerate(op.ins) if value.active]
             anchor = max(active, key=lambda i: position.get(op.ins[i], -1), default=None)
+            if copying and anchor is not None:
+                edits.before(op, _await(op, anchor, copying))
+            copying = [x for x in bucket.users if x.name == second_copy.KEEP and x.outs[0] in read]
             late = [value for value in bucket.weights if value not in bucket.whole]
-            bucket.whole |= zip(late, self._release(op, anchor, {}, late, edits))
+            bucket.whole |= zip(late, self._release(op, anchor, {}, late, late, edits))
             if following:
                 # Where forward turns into backward, one weight is needed twice in a row.
                 kept = {v: whole for v, whole in bucket.whole.items() if v in following.weights}
                 shards = [v for v in following.weights if v in early and v not in kept]
-                wholes = self._release(op, anchor, bucket.whole, shards, edits)
+                wholes = self._release(op, anchor, bucket.whole, shards, shards, edits)
                 following.whole = kept | dict(zip(shards, wholes))
             elif ahead:
-                shards, views = ahead.next_shards(self.dims)
+                shards, views = ahead.next_shards()
                 edits.before(op, *views)
-                ahead.carry(self._release(op, anchor, bucket.whole, shards, edits))
+                ahead.carry(self._release(op, anchor, bucket.whole, shards, ahead.weights, edits))
             substitute(bucket.users, bucket.whole)
         for op in graph.ops:
             for body in op.bodies:
@@ -162,18 +208,16 @@ class _Scheduler:
         sort(graph)
         return prologue
 
-    def _gather(self, op: Op, shard: Value, like: Value) -> Op:
-        return _gather(op, shard, like.like(), self.dims[like], self.plan)
-
     def _release(
         self,
         op: Op,
         anchor: int | None,
         awaited: dict[Value, Value],
         shards: list[Value],
+        weights: list[Value],
         edits: Edits,
     ) -> list[Value]:
-        """Gathers `shards`, once the operand `anchor` of `op` and the weights `awaited` exist."""
+        """Gathers the `shards` of `weights`, once `awaited` and `op`'s operand `anchor` exist."""
         held = shards
         if shards and anchor is not None:
             tie = barrier(op, [op.ins[anchor], *shards, *awaited.values()], TIE)
@@ -181,9 +225,17 @@ class _Scheduler:
             # XLA drops the operands of a barrier whose results nothing reads.
             op.ins[anchor], held = tie.outs[0], tie.outs[1 : 1 + len(shards)]
             awaited.update(zip(awaited, tie.outs[1 + len(shards) :]))
-        gathers = [self._gather(op, shard, like) for shard, like in zip(held, shards)]
+        gathers = [self.gather(op, shard, like) for shard, like in zip(held, weights)]
         edits.before(op, *gathers)
         return [gather.outs[0] for gather in gathers]
+
+
+def _await(op: Op, anchor: int, copying: list[Op]) -> Op:
+    """Makes `op` wait for second copies, or XLA might hold whole weights to slice them later."""
+    copies = [x.outs[0] for x in copying]
+    tie = barrier(op, [op.ins[anchor], *map(redefine, copying, copies)], TIE)
+    op.ins[anchor], tie.outs[1:] = tie.outs[0], copies
+    return tie
 
 
 def _early_values(graph: Graph) -> set[Value]:
@@ -223,9 +275,7 @@ class _Lookahead:
         ops += [clone(op, renamed) for op in self.views]
         return [renamed[weight] for weight in self.weights], ops
 
-    def start(
-        self, gather: Callable[[Op, Value, Value], Op], prologue: list[Op]
-    ) -> dict[Value, Value]:
+    def start(self, gather: _Gatherer, prologue: list[Op]) -> dict[Value, Value]:
         """Gathers the first iteration's weights in `prologue`. Returns the body's carries."""
         first = self.order.size - 1 if self.loop.params["reverse"] else 0
         shards, views = self._shards_at(constant(first, np.int32))
@@ -238,15 +288,13 @@ class _Lookahead:
         self.loop.params["carries"] += len(carried)
         return carried
 
-    def next_shards(self, dims: Dims) -> tuple[list[Value], list[Op]]:
+    def next_shards(self) -> tuple[list[Value], list[Op]]:
         """The next iteration's weights, still sharded, and the operations that make them."""
         step = -1 if self.loop.params["reverse"] else 1
         index = Value((), np.dtype(np.int32))
         self.loop.ins.append(constant(np.clip(self.order + step, 0, self.order.size - 1), np.int32))
         self.body.inputs.append(index)
-        shards, views = self._shards_at(index)
-        dims.update((shard, dims[like]) for shard, like in zip(shards, self.weights))
-        return shards, views
+        return self._shards_at(index)
 
     def carry(self, gathered: list[Value]) -> None:
         self.body.outputs[:0] = gathered

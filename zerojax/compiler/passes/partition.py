@@ -15,20 +15,23 @@ from zerojax.compiler.graph import (
     redefine,
 )
 from zerojax.compiler.passes import gather, order, reduce
+from zerojax.compiler.passes.compress import Compressor
 from zerojax.compiler.passes.guard import NORMS
 from zerojax.compiler.plan import SHARDED_FROM, Dims, Plan
 
 
 def apply(graph: Graph, plan: Plan, gradients: Collection[Value], scale: Value | None) -> Dims:
     """Returns the dimension along which each large value is sharded."""
-    dims = plan.spread(Flow(graph))
+    flow = Flow(graph)
+    dims, compressor = plan.spread(flow), Compressor(flow, plan)
     if plan.devices.count > 1:
-        reduce.apply(graph, plan, dims, scale)
+        reduce.apply(graph, plan, dims, scale, compressor)
     for body in graph.graphs():
         order.finish_each_checkpoint(body)
     if plan.devices.count == 1:
         return dims
-    gather.apply(graph, plan, dims)
+    gather.apply(graph, plan, dims, compressor)
+    compressor.check()
     if plan.options.stage >= SHARDED_FROM[Role.GRADIENT]:
         for body in graph.graphs():
             order.reduce_promptly(body)
@@ -46,12 +49,15 @@ def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:
     for op in graph.walk():
         if op.name == NORMS:
             along = [sharded_along(value) for value in op.ins]
-            op.fn = lambda *arrays, along=along: collectives.squared_norms(arrays, along, devices)
+            models = [value.model for value in op.ins]
+            op.fn = functools.partial(
+                collectives.squared_norms, dims=along, models=models, devices=devices
+            )
         for out in list(op.outs):
             if out.axis is not None and out.shape[out.axis] % devices.count == 0 and _decides(op):
                 spec = devices.rows(out.axis)
             elif (out in gradients or op.name == "accumulator") and sharded_along(out) is not None:
-                spec = devices.split(dims[out])
+                spec = devices.split(dims[out], out.model)
             else:
                 continue
             pin = functools.partial(devices.pin, spec=spec)

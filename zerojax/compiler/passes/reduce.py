@@ -3,49 +3,81 @@
 A sum over the batch first runs on each device's own rows. Those parts, stacked along a new leading
 axis, go through the linear work that follows, so a shared weight's gradient is sent once. Stages 0
 and 1 also carry them through the micro-batches. Then one collective makes the total: sharded from
-stage 1, and whole at stage 0.
+stage 1, and whole at stage 0. With hybrid sharding, later stages sum within each group for each
+micro-batch, and carry the groups' parts to the end in the same way.
 """
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler import collectives, partials, rows
 from zerojax.compiler.evaluate import apply as apply_op
-from zerojax.compiler.graph import Graph, Op, Phase, Value, cast, prune
+from zerojax.compiler.graph import Graph, Op, Phase, Value, cast, prune, walk
+from zerojax.compiler.passes.compress import Compressor
 from zerojax.compiler.plan import Dims, Plan
 from zerojax.options import DTYPES
 
 LOCAL_SUM = "local_sum"
 REDUCE = "reduce_gradient"
+_GROUPS = "sum_of_groups"
 
 
-def apply(graph: Graph, plan: Plan, dims: Dims, scale: Value | None) -> None:
+def apply(
+    graph: Graph, plan: Plan, dims: Dims, scale: Value | None, compressor: Compressor
+) -> None:
     """`scale` is the loss scale, which fp16 gradients need on the wire as well."""
-    loops = [op for op in graph.ops if op.params.get("microbatches")]
-    repeated = {inner for loop in loops for inner in loop.bodies[0].walk()} | set(loops)
+    repeated, options = _repeated(graph), plan.options
     sums = {
         op
         for op in graph.walk()
         if not op.bodies and rows.kind(op, plan.devices.count) is rows.Kind.SUM
         if op in repeated or plan.is_large(op.outs[0])
     }
+    partial = partials.find(graph, sums, _follower(plan, repeated, options.stage < 2))
+    # An offloaded accumulator has its weight's shape, with no room for a part from each group.
+    hybrid = plan.devices.groups > 1 and options.stage >= 2 and not options.offload_params
+    in_groups = repeated if hybrid else ()
+    _Rewriter(plan, dims, scale, sums, partial, compressor, in_groups).rewrite(graph, {})
+    prune(graph)
+    if sums := {op for op in graph.walk() if op.name == _GROUPS}:
+        partial = partials.find(graph, sums, _follower(plan, _repeated(graph), True))
+        _Rewriter(plan, dims, scale, sums, partial, compressor, of_groups=True).rewrite(graph, {})
+        prune(graph)
+
+
+def keep_parts(
+    graph: Graph, plan: Plan, dims: Dims, scale: Value | None, sums: set[Op], partial: set[Value]
+) -> dict[Value, Value]:
+    """Computes the `partial` values as one part on each device. Returns the parts of each."""
+    return _Rewriter(plan, dims, scale, sums, partial).rewrite(graph, {})
+
+
+def _repeated(graph: Graph) -> set[Op]:
+    """The loops over micro-batches, and all that is in them."""
+    return set(walk(op for op in graph.ops if op.params.get("microbatches")))
+
+
+def _follower(plan: Plan, repeated: set[Op], accumulates: bool) -> partials.Follow:
+    """`accumulates` says whether large parts are carried through the micro-batches too."""
 
     def follow(op: Op, out: Value) -> bool:
-        if op in repeated and (plan.options.stage < 2 or not plan.is_large(out)):
+        if op in repeated and (accumulates or not plan.is_large(out)):
             whole = [value for value in op.ins if plan.is_large(value) and value.size != out.size]
             return bool(op.bodies) or (op.name != "dot_general" and not whole and _no_larger(op))
         if op.name == "scan":  # a weight that all iterations share, as in a recurrent layer
-            return op not in loops and op.outs.index(out) < op.params["carries"]
+            carried = op.outs.index(out) < op.params["carries"]
+            return carried and not op.params.get("microbatches")
         cheap = op.name in partials.REARRANGING or op.name in ("add", "add_any")
         return cheap and op.phase is Phase.BACKWARD
 
-    _Rewriter(plan, dims, scale, sums, partials.find(graph, sums, follow)).rewrite(graph, {})
-    prune(graph)
+    return follow
 
 
 def _no_larger(op: Op) -> bool:
@@ -54,11 +86,21 @@ def _no_larger(op: Op) -> bool:
 
 @dataclasses.dataclass
 class _Rewriter:
+    """Gives partial values their parts, and makes totals from those.
+
+    Attributes:
+      in_groups: The operations whose totals stop at one part for each group.
+      of_groups: Whether the parts are those of the groups, and not of the devices.
+    """
+
     plan: Plan
     dims: Dims
     scale: Value | None
     sums: set[Op]
     partial: set[Value]
+    compressor: Compressor | None = None
+    in_groups: Collection[Op] = ()
+    of_groups: bool = False
 
     def rewrite(self, graph: Graph, parts: dict[Value, Value]) -> dict[Value, Value]:
         """Returns the stacked parts of each of the graph's own partial values."""
@@ -79,9 +121,13 @@ class _Rewriter:
         return parts
 
     def _stack(self, value: Value) -> Value:
-        return Value((self.plan.devices.count, *value.shape), value.dtype)
+        devices = self.plan.devices
+        count = devices.groups if self.of_groups else devices.count
+        return Value((count, *value.shape), value.dtype)
 
     def _sum(self, op: Op) -> Op:
+        if self.of_groups:
+            return op.beside("copy", lambda x: x, op.ins, [self._stack(op.outs[0])])
         fn = functools.partial(
             collectives.local_sum,
             fn=op.fn,
@@ -102,9 +148,12 @@ class _Rewriter:
         if value in parts:
             return parts[value]
         zeros, devices = self._stack(value), self.plan.devices
+        spec = devices.rows(0)
+        if self.of_groups:
+            spec = P(devices.replica_axes, *devices.split(self.dims[value], value.model))
 
         def fn() -> jax.Array:
-            return devices.pin(jnp.zeros(zeros.shape, zeros.dtype), devices.rows(0))
+            return devices.pin(jnp.zeros(zeros.shape, zeros.dtype), spec)
 
         ops.append(op.beside("zeros", fn, [], [zeros]))
         return zeros
@@ -140,16 +189,22 @@ class _Rewriter:
         dtype = np.dtype(DTYPES[wire]) if wire and is_gradient else total.dtype
         scale = [self.scale] if self.scale and dtype == np.float16 != total.dtype else []
         dim = self.dims[total] if options.stage else None
+        bits = self.compressor.gradient() if self.compressor and is_gradient else None
+        across = dim is None or op not in self.in_groups
+        how = {"model": total.model, "bits": bits, "within": not self.of_groups, "across": across}
 
         def send(x: jax.Array, *scale: Any) -> jax.Array:
             x = x * scale[0] if scale else x
-            return collectives.reduce(x.astype(dtype), devices=devices, dim=dim)
+            x = x if bits else x.astype(dtype)
+            return collectives.reduce(x, devices=devices, dim=dim, **how).astype(dtype)
 
-        received = total.like(dtype=dtype)
-        reduction = op.beside(REDUCE, send, [parts, *scale], [received])
-        if not scale:
-            return [reduction, cast(op, received, total)]
-        unscale = op.beside(
-            "unscale", lambda x, s: x.astype(s.dtype) / s, [received, *scale], [total]
-        )
-        return [reduction, unscale]
+        result = total if across else total.like((devices.groups, *total.shape))
+        received = result.like(dtype=dtype)
+        ops = [op.beside(REDUCE, send, [parts, *scale], [received]), cast(op, received, result)]
+        if scale:
+            ops[1] = op.beside(
+                "unscale", lambda x, s: x.astype(s.dtype) / s, [received, *scale], [result]
+            )
+        if not across:
+            ops.append(op.beside(_GROUPS, lambda x: x.sum(0), [result], [total]))
+        return ops
