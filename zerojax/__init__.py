@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from zerojax.config import Config, load_config
     from zerojax.distributed import init_distributed
     from zerojax.monitors import Monitor
+    from zerojax.onebit import onebit_adam
     from zerojax.optimizers import fused_adam, fused_adamw, fused_lamb
     from zerojax.profiler import profile
     from zerojax.state import unshard
@@ -31,6 +32,7 @@ _HOMES = {
     "init_distributed": "distributed",
     "load_config": "config",
     "load_safetensors": "checkpoint",
+    "onebit_adam": "onebit",
     "profile": "profiler",
     "schedules": "schedules",
     "unshard": "state",
@@ -55,6 +57,7 @@ __all__ = [
     "init_distributed",
     "load_config",
     "load_safetensors",
+    "onebit_adam",
     "profile",
     "schedules",
     "unshard",

@@ -22,6 +22,7 @@ from zerojax.compiler.layout import Layout
 from zerojax.compiler.program import Program
 from zerojax.disk.leaf import OnDisk
 from zerojax.errors import StepError
+from zerojax.feedback import ErrorFeedback
 from zerojax.options import Disk
 from zerojax.padded import Leaf, Padded, sharding_of
 from zerojax.state import as_leaf, is_placed, place, stored
@@ -200,14 +201,18 @@ class Binding:
     def _is_array(self, index: int) -> bool:
         return self._types[index] not in NUMBERS
 
-    def run(self, call: Call, own: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The leaves of the result, and the step's own new state."""
+    def run(
+        self, call: Call, own: Sequence[Any], feedback: ErrorFeedback
+    ) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The leaves of the result, and the step's own new state. `feedback` gets the new errors."""
         program = self.program
         executable = program.executable  # whatever can fail does so before anything is moved
         given = call.leaves + self._closure
         placed = given.copy()
         if not self._checked_buffers:
             _require_alive(program, call)
+        compression = program.compression
+        errors = feedback.lend(compression, given) if compression else ()
         spent = self._spent(given) if self._replaces_on_mesh else ()
         for i, move in self._moves:
             placed[i] = move(given[i])
@@ -221,7 +226,10 @@ class Binding:
                 args[i] = stored(args[i])
         if _compat.CRASHES_ON_DELETED_ARRAYS and self._has_deleted(args):
             _require_alive(program, call)
-        outputs = executable(*args, *own)
+        outputs = executable(*args, *own, *errors)
+        if compression:
+            feedback.keep(compression, outputs[-len(errors) :])
+            del outputs[-len(errors) :]
         count = len(program.computed)
         for i, layout in self._padded:
             outputs[i] = as_leaf(outputs[i], layout)

@@ -17,6 +17,7 @@ from zerojax.compiler.program import Program
 from zerojax.compiler.staging import Stager
 from zerojax.distributed.arrays import is_key
 from zerojax.errors import StepError
+from zerojax.feedback import ErrorFeedback
 from zerojax.options import Options
 from zerojax.state import unshard
 from zerojax.topology import data_mesh
@@ -52,9 +53,14 @@ def verify(
         raise StepError("verify() needs the whole batch and state in one process. Run it in one.")
     if options.microbatch_statistics:
         raise StepError("microbatch_statistics=True changes the numbers. Verify without it.")
+    if program.compression and program.compression.has_begun(call.leaves, updates=0):
+        raise StepError(
+            "This state is past onebit_adam's warm-up, where compression changes the numbers. "
+            "Verify a state from before freeze_step."
+        )
     host = copy.copy(call)
     host.leaves = unshard(call.leaves)
-    actual = unshard(list(Binding(program, host, Copies()).run(host, own)[0]))
+    actual = unshard(list(_run(program, host, own)))
     host.leaves = unshard(call.leaves)
     expected = unshard(list(_plain(fn, host, program, unshard(list(own)))))
 
@@ -91,6 +97,10 @@ def verify(
     return Verification(errors.get(worst, 0.0), worst, tolerance)
 
 
+def _run(program: Program, call: Call, own: Sequence[Any]) -> Sequence[Any]:
+    return Binding(program, call, Copies()).run(call, own, ErrorFeedback())[0]
+
+
 def _plain(
     fn: Callable[..., Any], call: Call, program: Program, own: Sequence[Any]
 ) -> Sequence[Any]:
@@ -101,7 +111,7 @@ def _plain(
     if options.precision or program.guard or options.axis_name:
         kept = Options(stage=0, **{name: getattr(options, name) for name in _MATHS})
         single = Program(analyse(stager, kept, 1), call, Devices.of(data_mesh([device])), kept)
-        return Binding(single, call, Copies()).run(call, own)[0]
+        return _run(single, call, own)
 
     def flat(*arrays: Any) -> list[Any]:
         leaves, _ = stager.run(dict(zip(staged.specs, arrays)))

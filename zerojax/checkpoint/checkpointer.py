@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax
 from jax import lax
 
-from zerojax.checkpoint import contents, storage, values
+from zerojax.checkpoint import contents, own, storage, values
 from zerojax.checkpoint.background import CALLERS, Save
 from zerojax.checkpoint.errors import on_all_processes
 from zerojax.checkpoint.folder import Folder, Saved
@@ -55,7 +55,7 @@ class Checkpointer:
 
     Args:
       directory: A local folder, which all hosts must share, or a `gs://` URL.
-      train_step: The wrapped step, whose loss scale and counters are saved and restored too.
+      train_step: The wrapped step, whose own state, such as a loss scale, is saved and restored.
       keep: How many of the newest checkpoints to keep. By default, all.
     """
 
@@ -163,11 +163,11 @@ class Checkpointer:
         outline = storage.assign_keys(jax.tree.map(written.get, tree.outline), [*written.values()])
 
         clients = CALLERS.exchange(client)
-        own = values.encode(step.own_state() if step else {}, "The step's own state")
+        step_state, errors = own.to_save(step, leaves)
         manifest = Manifest(
-            entries, own, clients if any(c != client for c in clients) else [client]
+            entries, step_state, clients if any(c != client for c in clients) else [client]
         )
-        arrays = [(entry, leaf.value) for leaf, entry in written.items()]
+        arrays = [(entry, leaf.value) for leaf, entry in written.items()] + errors
         save = Save(self._folder, number, self._keep, manifest)
         save.start(arrays, lambda path: self._write_tree(path, outline), allow_older)
         self._save, self._watched = save, step
@@ -223,7 +223,7 @@ class Checkpointer:
         step = self._step or _step_of(tree.leaves)
         is_whole = not (weights_only or subtree)
 
-        def read(saved: Saved) -> tuple[int, Manifest, dict[Named, Any]]:
+        def read(saved: Saved) -> tuple[int, Manifest, dict[Named, Any], own.Restored | None]:
             doing = f"Restoring checkpoint {saved.number}"
             with on_all_processes(CALLERS, doing):
                 reader = storage.Reader(self._folder.path / saved.name)
@@ -231,15 +231,16 @@ class Checkpointer:
                 masters = step is not None and step.options.precision is not None
                 pairs = contents.match(tree, entries, weights_only, masters, reader.where)
                 if is_whole and step is None:
-                    _check_nothing_is_lost(reader)
+                    own.require_none(reader)
             with on_all_processes(CALLERS, doing):
                 contents.check_base(pairs, reader.where)
                 restored = _read(reader, pairs, step.mesh if step else None)
-            return saved.number, reader.manifest, restored
+                of_step = own.Restored.read(reader, step) if is_whole and step else None
+            return saved.number, reader.manifest, restored, of_step
 
-        number, manifest, restored = self._folder.first_sound(found, number, read)
-        if is_whole and step is not None:
-            step.set_own_state(values.decode(manifest.step_state))
+        number, manifest, restored, of_step = self._folder.first_sound(found, number, read)
+        if of_step and step:
+            of_step.give_to(step)
         if not subtree:
             self._restored = {entry.path: entry for entry in manifest.entries}
         clients = tuple(values.decode(manifest.client_states))
@@ -256,14 +257,6 @@ def _step_of(leaves: Sequence[Named]) -> Step | None:
         if step := step_of([leaf.value for leaf in part]):
             return step
     return None
-
-
-def _check_nothing_is_lost(reader: storage.Reader) -> None:
-    if "loss_scale" in values.decode(reader.manifest.step_state):
-        raise CheckpointError(
-            f"{reader.where} holds a loss scale, which a resumed run needs. Pass train_step= to "
-            "Checkpointer, or restore with weights_only=True."
-        )
 
 
 def _read(reader: storage.Reader, pairs: dict[Named, Entry], mesh: Any) -> dict[Named, Any]:

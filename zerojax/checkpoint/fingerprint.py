@@ -8,15 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from zerojax.compiler.signs import mix
 from zerojax.distributed.guard import is_key
 from zerojax.state import stored
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finalizer: every bit of the input reaches every bit of the output."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -33,9 +27,9 @@ def _sums(data: jax.Array, seeds: tuple[int, ...]) -> jax.Array:
     for seed in seeds:
         place = jnp.full_like(bits, seed)
         for axis in range(bits.ndim):
-            place = _mix(place + lax.broadcasted_iota(jnp.uint32, bits.shape, axis))
+            place = mix(place + lax.broadcasted_iota(jnp.uint32, bits.shape, axis))
         # A sum does not depend on the order of its terms, and a zero of padding adds nothing.
-        sums.append(jnp.sum(_mix(bits ^ place) - _mix(place), dtype=jnp.uint32))
+        sums.append(jnp.sum(mix(bits ^ place) - mix(place), dtype=jnp.uint32))
     return jnp.stack(sums)
 
 

@@ -6,7 +6,7 @@ batched and differentiated as the plain arithmetic; `passes.fuse` turns it into 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels import Hyper, Rule, leaf_update
-
-update_p = Primitive("fused_update")
-update_p.multiple_results = True
 
 
 def split(operands: Sequence[Any]) -> tuple[Hyper, Sequence[Any]]:
@@ -33,27 +30,34 @@ def _plain(*operands: jax.Array, rule: Rule, decayed: bool) -> tuple[jax.Array, 
     )
 
 
-def _abstract(*avals: Any, **params: Any) -> list[Any]:
-    return jax.make_jaxpr(functools.partial(_plain, **params))(*avals).out_avals
+def marker(name: str, plain: Callable[..., tuple[jax.Array, ...]]) -> Primitive:
+    """A primitive that passes can find, and that is `plain` to everything else."""
+
+    def abstract(*avals: Any, **params: Any) -> list[Any]:
+        return jax.make_jaxpr(functools.partial(plain, **params))(*avals).out_avals
+
+    def batch(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        results = jax.vmap(functools.partial(plain, **params), tuple(axes))(*operands)
+        return results, (0,) * len(results)
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        # Zero tangents stay out: zero times the root's infinite slope at an unused weight is NaN.
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+        def of_moving(*values: jax.Array) -> tuple[jax.Array, ...]:
+            changed = dict(zip(moving, values))
+            return plain(*(changed.get(i, x) for i, x in enumerate(primals)), **params)
+
+        return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(plain)
+    primitive.def_abstract_eval(abstract)
+    mlir.register_lowering(primitive, mlir.lower_fun(plain))
+    batching.primitive_batchers[primitive] = batch
+    ad.primitive_jvps[primitive] = jvp
+    return primitive
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    return jax.vmap(functools.partial(_plain, **params), tuple(axes))(*operands), (0, 0, 0)
-
-
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    # Zero tangents stay out: zero times the root's infinite slope at an unused weight is NaN.
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def of_moving(*values: jax.Array) -> tuple[jax.Array, ...]:
-        changed = dict(zip(moving, values))
-        return _plain(*(changed.get(i, x) for i, x in enumerate(primals)), **params)
-
-    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
-
-
-update_p.def_impl(_plain)
-update_p.def_abstract_eval(_abstract)
-mlir.register_lowering(update_p, mlir.lower_fun(_plain))
-batching.primitive_batchers[update_p] = _batch
-ad.primitive_jvps[update_p] = _jvp
+update_p = marker("fused_update", _plain)

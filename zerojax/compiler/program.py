@@ -24,6 +24,7 @@ from zerojax.compiler.passes import (
     guard,
     normalize,
     offload,
+    onebit,
     partition,
     precision,
     remat,
@@ -44,6 +45,7 @@ class Program:
         state. The others are inputs that come back as they went in.
       results: The layout of each of those.
       guard: Set if the step has state of its own.
+      compression: Set if 1-bit Adam sends signs. Its errors are the last arguments and results.
       kernels: How many leaves each backend of a fused optimizer updates.
       offload: Set if some of the inputs are in host memory or on disk.
     """
@@ -51,6 +53,7 @@ class Program:
     def __init__(self, analysis: Analysis, call: Call, devices: Devices, options: Options) -> None:
         self.analysis, self.devices, self.options = analysis, devices, options
         _check(analysis, devices, options)
+        onebit.check(analysis, devices, options)
         graph = analysis.graph
         normalize.apply(graph, devices)
         self.plan = plan.make(analysis, devices, options, call.leaves)
@@ -66,6 +69,8 @@ class Program:
             residuals.apply(graph)
         if options.microbatches > 1:
             accumulate.apply(analysis, options, devices.count)
+        self.compression = onebit.apply(analysis, self.plan, self.guard)
+        self.errors = self.compression.errors if self.compression else {}
         gradients = [value for group in analysis.gradients for value in group]
         self.dims = partition.apply(graph, self.plan, gradients, scale)
         self._stored: dict[Value, Value] = {}  # padded twins of values, for the kernels to use
@@ -93,7 +98,8 @@ class Program:
 
     def _choose_interface(self) -> None:
         analysis, graph = self.analysis, self.analysis.graph
-        outputs = graph.outputs[: len(graph.outputs) - (2 if self.guard else 0)]
+        own = len(graph.inputs) - len(analysis.inputs)
+        outputs = graph.outputs[: len(graph.outputs) - own]
         read = {value for op in graph.ops for value in op.reads}
         kept = set(graph.inputs) - {item.value for item in self.donated}
         kept -= {item.value for item in analysis.inputs if item.leaf is None}
@@ -146,23 +152,19 @@ class Program:
         dim = self.plan.dims.get(item.value) if item else None
         if item and item.role is Role.PARAMETER and layout.dim is None and dim is not None:
             # Each device has updated its own shard of a weight that all of them need.
-            return collectives.gather(x, given[item.value], devices=self.devices, dim=dim)
+            old, model = given[item.value], item.value.model
+            return collectives.gather(x, old, devices=self.devices, dim=dim, model=model)
         return pad(x, layout.stored_shape)
 
     @functools.cached_property
-    def lowered(self) -> jax.stages.Lowered:
+    def traced(self) -> jax.stages.Traced:
         graph, devices = self.analysis.graph, self.devices
         own = graph.inputs[len(self.analysis.inputs) :]
         values = [item.value for item in self.fed] + own
-        own_layouts = [Layout.of(value.shape, None, devices) for value in own]
+        ledger = own[: len(own) - len(self.errors)]
+        own_layouts = [*(Layout.of(v.shape, None, devices) for v in ledger), *self.errors.values()]
         layouts = [self.plan.layouts[item.value] for item in self.fed] + own_layouts
-        donated = set(self.donated)
-        on_disk = any(isinstance(layout.store, Disk) for layout in layouts)
-        if on_disk and devices.platform not in ("cpu", jax.default_backend()):
-            raise StepError(
-                "A step that offloads to disk only compiles where it can run. To plan for other "
-                "devices, offload to 'host': the folder needs twice the host bytes at most."
-            )
+        donated = {*(item.value for item in self.donated), *own[len(ledger) :]}
 
         def zerojax_step(*arrays: Any) -> list[Any]:
             return self._run(*arrays)
@@ -170,13 +172,25 @@ class Program:
         jitted = jax.jit(
             zerojax_step,
             out_shardings=[_shape(x, bool).sharding for x in self.results + own_layouts],
-            donate_argnums=[i for i, item in enumerate(self.fed) if item in donated],
+            donate_argnums=[i for i, value in enumerate(values) if value in donated],
             keep_unused=True,
             compiler_options=xla.compiler_options(devices, self.offload is not None) or None,
         )
         shapes = [_shape(layout, value.dtype) for value, layout in zip(values, layouts)]
         with jax.sharding.use_abstract_mesh(devices.mesh.abstract_mesh):
-            traced = jitted.trace(*shapes)
+            return jitted.trace(*shapes)
+
+    @functools.cached_property
+    def lowered(self) -> jax.stages.Lowered:
+        devices = self.devices
+        on_disk = any(isinstance(self.plan.layouts[item.value].store, Disk) for item in self.fed)
+        if on_disk and devices.platform not in ("cpu", jax.default_backend()):
+            raise StepError(
+                "A step that offloads to disk only compiles where it can run. To plan for other "
+                "devices, offload to 'host': the folder needs twice the host bytes at most."
+            )
+        traced = self.traced
+        with jax.sharding.use_abstract_mesh(devices.mesh.abstract_mesh):
             if isinstance(devices.mesh, AbstractMesh):
                 platform = {"gpu": "cuda"}.get(devices.platform, devices.platform)
                 return traced.lower(lowering_platforms=(platform,))

@@ -35,10 +35,22 @@ class Guard:
     Attributes:
       scale: The loss scale to apply, unless there is none or the step has its own.
       checked: What each position of the finiteness check is called.
+      finite: Whether the update is applied, if the step skips any.
     """
 
     scale: Value | None = None
     checked: list[str] = dataclasses.field(default_factory=list)
+    finite: Value | None = None
+
+    def unless_skipped(self, graph: Graph, old: Value, new: Value) -> Value:
+        """`new`, or on a skipped step `old`."""
+
+        def select(finite: Any, old: Any, new: Any) -> Any:
+            return lax.select_n(finite, old.astype(new.dtype), new)
+
+        if self.finite is None:
+            return new
+        return _emit(graph, "select_n", select, [self.finite, old, new], new.shape, new.dtype)
 
 
 def apply(analysis: Analysis, options: Options, random: Collection[Value]) -> Guard:
@@ -83,11 +95,12 @@ def apply(analysis: Analysis, options: Options, random: Collection[Value]) -> Gu
         Op("ledger", [*state, *squares, *losses], new_state, record, phase=Phase.UPDATE)
     )
     if options.skips:
-        finite = _emit(graph, "all_finite", _all_finite, squares, (), np.dtype(bool))
+        guard.finite = _emit(graph, "all_finite", _all_finite, squares, (), np.dtype(bool))
         exempt = _own_scale_state(flow, graph, replaced, receiver.scales)
         for item in replaced:
-            if not (item.value in random or item.value in exempt or _is_key(item.value, flow)):
-                _keep_on_skip(graph, item, finite)
+            advances = item.value in random or item.value in exempt or _is_key(item.value, flow)
+            if not advances and (i := item.output) is not None:
+                graph.outputs[i] = guard.unless_skipped(graph, item.value, graph.outputs[i])
     graph.outputs += new_state
     sort(graph)
     return guard
@@ -124,17 +137,6 @@ def _measure(graph: Graph, flow: Flow, group: list[Value], limit: float | None) 
 
 def _times(x: Any, factor: Any) -> Any:
     return (x * factor).astype(x.dtype)
-
-
-def _keep_on_skip(graph: Graph, item: Input, finite: Value) -> None:
-    assert item.output is not None
-    new = graph.outputs[item.output]
-
-    def select(finite: Any, old: Any, new: Any) -> Any:
-        return lax.select_n(finite, old.astype(new.dtype), new)
-
-    ins = [finite, item.value, new]
-    graph.outputs[item.output] = _emit(graph, "select_n", select, ins, new.shape, new.dtype)
 
 
 def _is_key(value: Value, flow: Flow) -> bool:
