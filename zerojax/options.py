@@ -39,6 +39,10 @@ def _is_positive(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
+def require_positive(name: str, value: Any, wanted: str, most: float = math.inf) -> None:
+    _require(_is_positive(value) and value <= most, name, value, wanted)
+
+
 @dataclasses.dataclass(frozen=True)
 class DynamicLossScale:
     """DeepSpeed's dynamic loss scale, with its defaults.

@@ -16,7 +16,7 @@ from zerojax.compiler.plan import SHARDED_FROM
 from zerojax.compiler.program import Program
 from zerojax.options import DTYPES, Options
 from zerojax.planning import memory, wire
-from zerojax.units import format_bytes
+from zerojax.units import format_bytes, format_keywords
 
 _SHOWN = 5  # replicated leaves in the printed form
 
@@ -82,7 +82,7 @@ class Report:
             where = {None: held, "host": host}.get(layout.store, disk)
             where[item.role.value] += layout.size_per_device * item.value.dtype.itemsize
             whole[item.role.value] += item.value.nbytes
-        for layout in getattr(program, "errors", {}).values():
+        for layout in program.errors.values():
             held[Role.OPTIMIZER.value] += 4 * layout.size_per_device
         for value in (value for group in analysis.gradients for value in group):
             sharded = options.stage >= SHARDED_FROM[Role.GRADIENT] and plan.is_large(value)
@@ -105,11 +105,9 @@ class Report:
         compiles = not isinstance(devices.mesh, AbstractMesh)
         needed = memory.compiled(program) if compiles else None
         found = wire.compiled(program, devices.nodes) if compiles else None
-        sent, between_nodes = (None, None) if found is None else hlo.traffic(found)
-        fields = dataclasses.fields(Options)
-        changed = [
-            f.name for f in fields if f.name == "stage" or getattr(options, f.name) != f.default
-        ]
+        sent, between_nodes = (
+            hlo.traffic(wire.steady(program, devices.nodes, found)) if compiles else (None, None)
+        )
         return cls(
             devices=plan.devices.mesh.size,
             platform=plan.devices.platform,
@@ -121,7 +119,7 @@ class Report:
             },
             nodes=len(set(devices.nodes)),
             auto=auto,
-            options={name: _plain(getattr(options, name)) for name in changed},
+            options=changed_options(options),
             roles={item.name: item.role.value for item in analysis.inputs},
             bytes_per_device={role: held[role] for role in roles},
             host_bytes={role: host[role] for role in roles if role in host},
@@ -145,7 +143,7 @@ class Report:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
-        options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+        options = format_keywords(self.options)
         lines = [f"{options} on {self.devices} {self.platform.upper()} device(s)"]
         lines += [*self._placement(), ""]
         columns = {"per device": self.bytes_per_device, "host": self.host_bytes}
@@ -182,7 +180,7 @@ class Report:
 
     def _placement(self) -> Iterator[str]:
         if self.auto:
-            chosen = ", ".join(f"{name}={value!r}" for name, value in self.auto["chosen"].items())
+            chosen = format_keywords(self.auto["chosen"])
             yield f"stage='auto' chose {chosen}, to fit in {format_bytes(self.auto['budget'])}"
         data, model = (
             " x ".join(f"{name}={size}" for name, size in self.axes[kind].items())
@@ -202,8 +200,14 @@ class Report:
             )
 
 
-def _plain(value: Any) -> Any:
-    return repr(value) if dataclasses.is_dataclass(value) else value
+def changed_options(options: Options) -> dict[str, Any]:
+    """Those that differ from the defaults, and the stage, as plain values."""
+    values = {field: getattr(options, field.name) for field in dataclasses.fields(options)}
+    return {
+        field.name: repr(value) if dataclasses.is_dataclass(value) else value
+        for field, value in values.items()
+        if field.name == "stage" or value != field.default
+    }
 
 
 def _kernel(counts: dict[str, int]) -> str | None:
@@ -220,8 +224,8 @@ def _axes(devices: Devices) -> dict[str, dict[str, int]]:
 
 
 def _compression(program: Program) -> str | None:
-    if onebit := getattr(program, "compression", None):
-        return str(onebit)
+    if program.compression:
+        return f"{program.compression} The bytes on the wire are those after warm-up."
     widths = {"weights are gathered": "weights", "gradients are reduced": "grads"}
     bits = {words: program.options.bits(name) for words, name in widths.items()}  # pyright: ignore[reportArgumentType]
     said = [f"{words} in {count} bits" for words, count in bits.items() if count]

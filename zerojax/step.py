@@ -98,7 +98,7 @@ class Step:
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.options = self._asked = options
-        self.feedback = ErrorFeedback(lambda: self.devices)
+        self.feedback = ErrorFeedback()
         self.watchers: list[Callable[[], None]] = []
         self._fn, self._config, self._explicit, self._given_mesh = fn, config, explicit, mesh
         if mesh is not None:
@@ -236,7 +236,7 @@ class Step:
     def _subject(self, call: Call) -> Subject:
         devices, options, given = self.devices, self._asked, set(self._explicit)
         stager = Stager.on(devices, self._fn, call, options.axis_name)
-        analysis = analyse(stager, options, devices.processes)
+        analysis = analyse(stager, options, devices.feeders)
         if self._config:
             implied = self._config.for_step(analysis.rows, devices.count, analysis.trains)
             implied = {name: value for name, value in implied.items() if name not in self._explicit}
@@ -257,12 +257,14 @@ class Step:
         with contextlib.suppress(Exception):  # a second failure must not hide the first
             call = self._flatten(args, kwargs)
             failed = next((x.program for x in self._signatures if x.accepts(call)), None)
-            error.args = (f"{error}\n\nzerojax: {advice(self._subject(call), failed)}",)
+            text = f"{error}\n\nzerojax: {advice(self._subject(call), failed)}"
+            error.args = (text,)
+            vars(error)["_error_message"] = text  # what a JaxRuntimeError prints
 
-    def retargeted(self, mesh: Mesh | AbstractMesh, **options: Any) -> "Step":
-        """The same step for other devices, with these options over its own."""
+    def recipe(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """The function and the keywords that `wrap` was given."""
         own = {name: getattr(self._asked, name) for name in self._explicit}
-        return wrap(self._fn, mesh=mesh, config=self._config, **own | options)
+        return self._fn, own | {"mesh": self._given_mesh, "config": self._config}
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As `jax.jit`'s. Takes `jax.ShapeDtypeStruct`s too, and meshes that cannot run."""

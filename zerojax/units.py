@@ -1,6 +1,8 @@
-"""Sizes and times as people read and write them."""
+"""Sizes, times and settings as people read and write them."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?(?:e\+?\d{1,2})?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -22,3 +24,14 @@ def parse_bytes(text: str) -> float | None:
 
 def format_seconds(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def format_count(number: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            return f"{number / size:.1f}{suffix}"
+    return f"{number:.0f}"
+
+
+def format_keywords(keywords: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in keywords.items())

@@ -59,7 +59,6 @@ class Auto:
             guard.agree(f"stage='auto' with {shapes}")
         search = Search(subject, limit, share=_CHANNEL.exchange if together else lambda x: [x])
         candidate, needed, program = search.run(self._settled)
-        assert program is not None
         if candidate not in self._logged and jax.process_index() == 0:
             self._logged.add(candidate)
             sizes = format_bytes(needed.peak), format_bytes(search.budget)

@@ -28,6 +28,7 @@ class Subject:
 
     Attributes:
       given: The names of the options that the user or their config has set.
+      kept: If it is not None, the programs made so far, so that none is compiled twice.
     """
 
     analysis: Analysis
@@ -35,6 +36,7 @@ class Subject:
     devices: Devices
     options: Options
     given: frozenset[str]
+    kept: dict[str, Program] | None = None
 
     def options_with(self, **changes: Any) -> Options:
         return dataclasses.replace(self.options, memory_budget=None, **changes)
@@ -42,7 +44,10 @@ class Subject:
     def program(self, **changes: Any) -> Program:
         """The passes edit their graph, so each program gets a copy. That is faster than a trace."""
         options = self.options_with(**changes)
-        return Program(_copied(self.analysis, {}), self.call, self.devices, options)
+        kept = {} if self.kept is None else self.kept
+        if (key := repr((options, self.devices.count))) not in kept:
+            kept[key] = Program(_copied(self.analysis, {}), self.call, self.devices, options)
+        return kept[key]
 
     def estimate(self, **changes: Any) -> Memory | ZeroJaxError:
         """The memory under these options, or why the step cannot have them."""

@@ -78,6 +78,7 @@ def _state(program: Program) -> dict[Any, int]:
     sizes: dict[Any, int] = defaultdict(int)
     for value, layout in arrays:
         sizes[layout.store] += layout.size_per_device * value.dtype.itemsize
+    sizes[None] += sum(4 * layout.size_per_device for layout in program.errors.values())
     return sizes
 
 

@@ -8,12 +8,11 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-import jax
-
+from zerojax.compiler.devices import names_in
 from zerojax.compiler.flow import Edge
 from zerojax.compiler.graph import BARRIER, Graph, Op, Value
-from zerojax.compiler.passes import gather, reduce
 from zerojax.compiler.layout import kept_dims
+from zerojax.compiler.passes import gather, reduce, second_copy
 from zerojax.compiler.program import Program
 
 
@@ -39,11 +38,9 @@ class Parts:
         self.summed: dict[Op, int] = {}
         for value, layout in program.plan.layouts.items():
             self._data[value] = 1 if layout.dim is None else self._devices.shards
-            for dim, entry in enumerate(layout.sharding.spec):
-                names = set(jax.tree.leaves(entry)) & set(self._devices.model_axes)
-                if names:
-                    parts = self._model[value].parts * self._devices.size(names)
-                    self._model[value] = _Split(parts, dim)
+            self._model[value] = self._known(value)
+        own = program.analysis.graph.inputs[::-1][: len(program.errors)]
+        self._data.update(dict.fromkeys(own, self._devices.count))
         self._visit(program.analysis.graph)
 
     def bytes(self, value: Value) -> int:
@@ -54,6 +51,11 @@ class Parts:
 
     def over_model(self, value: Value) -> int:
         return self._model[value].parts
+
+    def _known(self, value: Value) -> _Split:
+        """The compiler has worked it out for weights and their gradients."""
+        split = {dim: self._devices.size(names_in(x)) for dim, x in enumerate(value.model) if x}
+        return _Split(math.prod(split.values()), next(iter(split), None))
 
     def _visit(self, graph: Graph) -> None:
         for op in graph.ops:
@@ -87,7 +89,7 @@ class Parts:
         for out in op.outs:
             self._data[out] = self._over_data(op, out)
             if self._devices.model_axes:
-                self._model[out] = self._split(op, out)
+                self._model[out] = self._known(out) if out.model else self._split(op, out)
             if saves == "host" and out.active and op.ins[0] not in self._away:
                 self._away.add(out)
             elif saves == "partitioned" and out.active:
@@ -95,11 +97,19 @@ class Parts:
 
     def _over_data(self, op: Op, out: Value) -> int:
         devices, plan = self._devices, self._program.plan
-        if op.name in (reduce.LOCAL_SUM, "on_parts", "zeros") and out.shape[:1] == (devices.count,):
+        if op.name in (reduce.LOCAL_SUM, "on_parts", "zeros"):  # a part from each device or group
             return devices.count
         if op.name in (gather.GATHER, "total") or not plan.is_large(out):
             return 1
-        if op.name in (reduce.REDUCE, "pin"):
+        if op.name == second_copy.KEEP:
+            return devices.inner
+        if (
+            op.name == reduce.REDUCE
+            and len(out.shape) == len(op.ins[0].shape)
+            and devices.groups > 1
+        ):
+            return devices.count
+        if op.name in (reduce.REDUCE, "pin", "accumulator", "sum_of_groups"):
             return devices.shards if plan.options.stage else 1
         return max((self._data[value] for value in op.ins if not value.active), default=1)
 

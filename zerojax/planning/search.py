@@ -21,7 +21,7 @@ from zerojax.planning import memory
 from zerojax.planning.candidates import Subject
 from zerojax.planning.memory import Memory
 from zerojax.planning.timing import Clock
-from zerojax.units import format_bytes
+from zerojax.units import format_bytes, format_keywords
 
 # What estimated temporaries are multiplied by, after each compilation that did not fit. Hopeful at
 # first, since a wrong guess then costs one compilation and not the speed of the whole run.
@@ -52,21 +52,17 @@ class Candidate(NamedTuple):
         return {k: v for k, v in self._asdict().items() if k not in defaults or v != defaults[k]}
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.changed().items())
+        return format_keywords(self.changed())
 
 
 class Found(NamedTuple):
     candidate: Candidate
     memory: Memory
-    program: Program | None  # if it was compiled
+    program: Program
 
 
 class NothingFits(StepError):
-    """Attributes:
-    least: The candidate that needs the least memory.
-    """
-
-    least: Found
+    """No candidate fits in the budget. The message says what would."""
 
 
 @dataclasses.dataclass
@@ -77,6 +73,7 @@ class Search:
       compiles: Whether XLA confirms the estimates.
       share: Gives every process's value of a number, so that all take the same turns.
       timer: By default, for the subject's own devices.
+      host: The host memory that each device may offload to, if not what it has here.
     """
 
     subject: Subject
@@ -84,11 +81,12 @@ class Search:
     compiles: bool = True
     share: Callable[[int], Sequence[int]] = lambda value: [value]
     timer: Clock | None = None
+    host: int | None = None
 
     def __post_init__(self) -> None:
         subject, devices = self.subject, self.subject.devices
         self.budget = min(self.share(self.budget))
-        self._host = min(self.share(budgets.on_host(devices)))
+        self._host = min(self.share(self.host or budgets.on_host(devices)))
         self.compiles &= not isinstance(devices.mesh, AbstractMesh)
         default = hardware.CPU if devices.platform == "cpu" else hardware.named("H100")
         timer = self.timer or Clock(
@@ -176,9 +174,9 @@ class Search:
                 if missed
                 else []
             )
-            if (not lean or any(map(expected, lean))) and expected(candidate):
-                if self._estimate(candidate):  # it may only have been interpolated
-                    return candidate
+            hopeful = not lean or any(map(expected, lean))
+            if hopeful and expected(candidate) and self._estimate(candidate):
+                return candidate
             missed = bool(self._estimates)
         return None
 
@@ -264,9 +262,7 @@ class Search:
         tried = self._last_resorts(pool)
         if not tried:
             refusals = (x for x in self._estimates.values() if isinstance(x, ZeroJaxError))
-            return next(
-                refusals, StepError("The step's state fits neither the devices nor the host.")
-            )
+            return next(refusals, NothingFits("The state fits neither the devices nor the host."))
         best = min(tried, key=lambda candidate: self._measured[candidate].peak)
         need = self._measured[best]
         ways = [f"a budget of {need.peak:,} bytes"]
@@ -275,13 +271,11 @@ class Search:
         kept = sorted(self.subject.given & set(Candidate._fields[1:]))
         if kept:
             ways.append(f"perhaps leaving {' and '.join(kept)} open")
-        error = NothingFits(
+        return NothingFits(
             f"Nothing fits in {format_bytes(self.budget)} a device. The least that this step needs "
             f"is {format_bytes(need.peak)} ({format_bytes(need.state)} of it state and batch), with "
             f"{best}. What would work: {', or '.join(ways)}."
         )
-        error.least = Found(best, need, None)
-        return error
 
     def _enough_devices(self, best: Candidate) -> int | None:
         """The fewest, by doubling, over which the same batch would fit."""

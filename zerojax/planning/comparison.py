@@ -1,0 +1,206 @@
+"""`plan`: what a step would need at each stage, on devices that need not be here."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from zerojax.compiler import hlo
+from zerojax.compiler.classify import Role
+from zerojax.compiler.graph import Phase
+from zerojax.compiler.program import Program
+from zerojax.errors import ConfigError, ZeroJaxError, ZeroJaxWarning, is_out_of_memory
+from zerojax.options import Disk, Options, require_positive
+from zerojax.planning import budget as budgets
+from zerojax.planning import memory, wire
+from zerojax.planning.candidates import Subject
+from zerojax.planning.search import NothingFits, Search
+from zerojax.planning.table import Comparison, Row
+from zerojax.planning.target import Target
+from zerojax.planning.timing import EFFICIENCY, Clock
+from zerojax.report import changed_options
+from zerojax.step import Step, wrap
+from zerojax.units import format_bytes
+
+# XLA would spend minutes on recomputing its way into a memory that is this many times too small.
+_HOPELESS = 2
+
+
+def plan(
+    step: Callable[..., Any],
+    /,
+    *args: Any,
+    target: str,
+    kwargs: Mapping[str, Any] | None = None,
+    tensor_parallel: int | None = None,
+    compile: bool = True,
+    efficiency: float = EFFICIENCY,
+    network: float | None = None,
+    **options: Any,
+) -> Comparison:
+    """Memory, traffic and time of `step(*args, **kwargs)` at each stage. Nothing is run.
+
+    Args:
+      step: Plain or wrapped. A wrapped one brings its options, and its mesh's model axes.
+      args: Arrays or `jax.ShapeDtypeStruct`s, with the batch of all the target's devices.
+      target: Such as "64xH100" or "256 TPU-v5p".
+      tensor_parallel: The size of the axis "model", for a step that has no mesh.
+      compile: Whether to compile for GPUs if the CUDA plugin is there. Computing is faster.
+      efficiency: The share of the peak FLOP/s at which arithmetic is taken to run.
+      network: Bytes a second from one device to other nodes, if not the table's.
+      **options: As for `wrap`. `memory_budget` is what counts as fitting.
+    """
+    goal = Target.parse(target)
+    require_positive("efficiency", efficiency, "a share of the peak, such as 0.5", most=1)
+    if network is not None:
+        require_positive("network", network, "the bytes a second of one device, such as 50e9")
+        goal = Target(goal.count, dataclasses.replace(goal.hardware, network=network))
+    if tensor_parallel is not None and (type(tensor_parallel) is not int or tensor_parallel < 1):
+        raise ConfigError(f"tensor_parallel={tensor_parallel!r} is not valid. Use 1 or more.")
+    fn, own = step.recipe() if isinstance(step, Step) else (step, {})
+    keywords = own | options | {"stage": "auto"}
+    like, config = keywords.pop("mesh", None), keywords.pop("config", None)
+    asked = wrap(fn, config=config, **keywords).options
+    if like is not None and tensor_parallel is not None:
+        raise ConfigError(
+            "The step's mesh says how it is split. Drop tensor_parallel, or the mesh."
+        )
+    degree = tensor_parallel or getattr(config, "tensor_parallel", 1)
+    mesh: Any = goal.abstract_mesh(like, asked.data_axes, degree)
+    why_not = "TPUs cannot be compiled for without one" if compile else "compiling is turned off"
+    if compile and goal.hardware.platform == "gpu":
+        try:
+            mesh, why_not = goal.compilable(mesh), None
+        except ConfigError:
+            why_not = "the CUDA plugin is missing (zerojax's `compile` extra has it)"
+    on_disk = [name for name in _STORES if isinstance(getattr(asked, name), Disk)]
+    keywords |= dict.fromkeys(on_disk, "host")
+    subject = wrap(fn, mesh=mesh, config=config, **keywords).traced(*args, **(kwargs or {}))
+    subject.kept = {}
+    clock = Clock(subject.analysis, subject.devices, goal.hardware, efficiency)
+    planner = _Planner(subject, goal, clock, why_not, bool(on_disk))
+    with warnings.catch_warnings(action="ignore", category=ZeroJaxWarning):  # it is among the notes
+        return planner.compare(getattr(fn, "__name__", "The step"))
+
+
+_STORES = ("offload_optimizer", "offload_params")
+
+
+@dataclasses.dataclass
+class _Planner:
+    """`why_not` says why nothing is compiled, if nothing is."""
+
+    subject: Subject
+    target: Target
+    clock: Clock
+    why_not: str | None
+    on_disk: bool
+
+    @property
+    def budget(self) -> int:
+        return int(self.subject.options.memory_budget or budgets.of_hardware(self.target.hardware))
+
+    def compare(self, name: str) -> Comparison:
+        subject, programs, rows = self.subject, {}, {}
+        for stage in range(4):
+            try:
+                programs[stage] = subject.program(stage=stage)
+            except ZeroJaxError as error:
+                rows[stage] = Row(stage, refused=str(error))
+                if len(rows) == 4:
+                    raise
+        near = [x for x in programs.values() if memory.computed(x).peak < _HOPELESS * self.budget]
+        lowered = [] if self.why_not else [x for x in near if x.lowered]
+        with ThreadPoolExecutor() as pool:  # XLA lets go of the interpreter while it compiles
+            compiled = {x for x, ok in zip(lowered, pool.map(_compiles, lowered)) if ok}
+        rows |= {stage: self._row(stage, x, x in compiled) for stage, x in programs.items()}
+        options = changed_options(subject.options)
+        return Comparison(
+            name=name,
+            target=str(self.target),
+            parameters=self.clock.elements[Role.PARAMETER] + self.clock.elements[Role.FROZEN],
+            batch_rows=subject.analysis.rows,
+            mesh=dict(subject.devices.given.shape),
+            options={k: v for k, v in options.items() if k not in ("stage", "memory_budget")},
+            budget=self.budget,
+            rows=[*(rows[stage] for stage in range(4)), self._auto()],
+            notes=self._notes(len(compiled) < len(programs)),
+            assumptions=self.clock.assumptions(subject.options),
+        )
+
+    def _auto(self) -> Row:
+        host = math.inf if self.on_disk else budgets.SHARE * self.target.hardware.host_memory
+        search = Search(self.subject, self.budget, timer=self.clock, host=int(min(host, 2**62)))
+        try:
+            found = search.run()
+        except NothingFits as error:
+            return Row("auto", refused=str(error))
+        row = self._row("auto", found.program, not self.why_not)
+        return dataclasses.replace(row, chosen=found.candidate.changed())
+
+    def _row(self, stage: int | str, program: Program, compiled: bool) -> Row:
+        need = memory.compiled(program) if compiled else memory.computed(program)
+        nodes, hardware = self.target.nodes, self.target.hardware
+        found = wire.steady(program, nodes, wire.compiled(program, nodes) if compiled else None)
+        traffic = hlo.traffic(found)
+        seconds = self.clock.seconds(program.options, traffic, sum(x.times for x in found))
+        useful = self.clock.flops[Phase.FORWARD] + self.clock.flops[Phase.BACKWARD]
+        host_fits = self.on_disk or need.offloaded <= budgets.SHARE * hardware.host_memory
+        return Row(
+            stage,
+            source="compiled" if compiled else "computed",
+            state_bytes=need.state,
+            temporary_bytes=need.temporary,
+            peak_bytes=need.peak,
+            offloaded_bytes=need.offloaded,
+            fits=need.peak <= self.budget and host_fits,
+            wire_bytes=traffic.sent,
+            between_nodes_bytes=traffic.between_nodes,
+            step_seconds=seconds,
+            mfu=useful / seconds / self.target.count / hardware.flops if seconds else 0.0,
+        )
+
+    def _notes(self, some_computed: bool) -> list[str]:
+        hardware, options = self.target.hardware, self.subject.options
+        computed = (
+            "State is exact, temporaries are estimated from how long each value lives, and the "
+            "traffic leaves out small all-reduces."
+        )
+        if self.why_not:
+            notes = [f"Computed from the plan, since {self.why_not}. {computed}"]
+        else:
+            other = " as an H100 with that much memory" * (hardware.name != "H100")
+            notes = [f"Compiled by XLA{other}, with no hardware and no autotuning."]
+            if some_computed:
+                notes.append(f"Stages far from fitting are computed from the plan. {computed}")
+        notes.append(f"To fit is to need at most {format_bytes(self.budget)}{self._why(options)}.")
+        if self.on_disk:
+            notes.append("What is offloaded to disk is timed as if it were in host memory.")
+        elif any(getattr(options, name) for name in _STORES):
+            notes.append(f"Each device has {format_bytes(hardware.host_memory)} of host memory.")
+        if obstacle := self.subject.analysis.obstacle:
+            notes.append(f"The batch was not followed, so computed figures are rough: {obstacle}.")
+        return notes
+
+    def _why(self, options: Options) -> str:
+        hardware = self.target.hardware
+        if options.memory_budget:
+            return ", the given budget"
+        share, whole = f": {budgets.SHARE:.0%} of", f"the device's {format_bytes(hardware.memory)}"
+        if hardware.platform != "gpu":
+            return f"{share} {whole}"
+        return (
+            f"{share} the {hardware.usable_share:.0%} of {whole} that JAX takes "
+            "(XLA_PYTHON_CLIENT_MEM_FRACTION)"
+        )
+
+
+def _compiles(program: Program) -> bool:
+    try:
+        return program.compiled is not None
+    except (RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            return False
+        raise
