@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
 
 from zerojax import distributed
+from zerojax.compiler.devices import with_auto_axes
 from zerojax.compiler.layout import Layout, pad
 from zerojax.disk.leaf import OnDisk
 from zerojax.distributed.arrays import is_key
@@ -85,13 +87,13 @@ def place(leaf: Any, layout: Layout) -> Any:
     if not sharding.is_fully_addressable:
         data = stored(leaf)
         if isinstance(data, jax.Array) and not data.is_fully_addressable:
-            return as_leaf(_mover(layout)(data), layout)
+            return _move(data, layout)
         [leaf] = distributed.from_first_process([leaf])
         return from_host(leaf, layout)
     if isinstance(leaf, Leaf) or layout.is_padded:
         data = stored(leaf)
         if isinstance(data, jax.Array) and data.sharding.device_set == sharding.device_set:
-            return as_leaf(_mover(layout)(data), layout)
+            return _move(data, layout)
         return from_host(np.asarray(leaf), layout)
     return jax.device_put(leaf, sharding, may_alias=False)
 
@@ -117,6 +119,16 @@ def from_host(array: Any, layout: Layout) -> Any:
 
     data = jax.make_array_from_callback(layout.stored_shape, layout.sharding, shard)
     return as_leaf(data, layout)
+
+
+def _move(data: jax.Array, layout: Layout) -> Any:
+    """Reshards on the devices. One program takes one order of them, and Auto axes only."""
+    mesh: Any = layout.sharding.mesh
+    if isinstance(old := data.sharding, NamedSharding) and old.mesh != mesh:
+        alike = Mesh(mesh.devices.reshape(old.mesh.axis_sizes), old.mesh.axis_names)
+        data = jax.device_put(data, old.update(mesh=with_auto_axes(alike)))
+    with jax.set_mesh(mesh):
+        return as_leaf(_mover(layout)(data), layout)
 
 
 @functools.lru_cache(maxsize=256)

@@ -58,7 +58,8 @@ def _scan(op: Op, outer: set[Value], sums: Collection[Op], follow: Follow) -> se
     while True:
         found = _walk(body, {body.inputs[i] for i in totals}, sums, follow)
         kept = [i for i in totals if body.outputs[i] in found]
-        kept = [i for i in kept if not _is_read_whole(body, body.inputs[i], found)]
+        if _is_read_whole(body, {body.inputs[i] for i in kept}, found):  # rarely: a walk for each
+            kept = [i for i in kept if not _is_read_whole(body, {body.inputs[i]}, found)]
         if kept == totals:
             break
         totals = kept
@@ -66,9 +67,9 @@ def _scan(op: Op, outer: set[Value], sums: Collection[Op], follow: Follow) -> se
     return found | {op.outs[i] for i in totals + stacked if follow(op, op.outs[i])}
 
 
-def _is_read_whole(body: Graph, carry: Value, found: set[Value]) -> bool:
+def _is_read_whole(body: Graph, carries: set[Value], found: set[Value]) -> bool:
     """Whether the body needs the total of a running sum, which it then has to be."""
-    reached = {carry}
+    reached = set(carries)
     for op in body.ops:
         if not reached.isdisjoint(op.reads):
             if reached & misused(op, found):

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -59,6 +60,7 @@ class Stager:
       under_mesh: Whether to trace under it. Flax behaves differently under any mesh, so this is
         only turned on for a step that asks for one.
       model: How the user splits each leaf over the model axes, by its index in the call.
+      data_axes: Those of `mesh`.
       types: The spec in the type of each leaf. Only set for a step that needs Explicit axes.
     """
 
@@ -68,6 +70,7 @@ class Stager:
     mesh: Any = None
     under_mesh: bool = False
     model: dict[int, Split] = dataclasses.field(default_factory=dict)
+    data_axes: tuple[str, ...] = ()
     types: dict[int, P] | None = None
 
     @classmethod
@@ -77,7 +80,9 @@ class Stager:
         """For a step that is to run on `devices`."""
         model = annotations.of_call(call, devices, lambda i: call.names(fn)[i])
         mesh = devices.given.abstract_mesh
-        return cls(fn, call, axis_name, mesh, bool(devices.model_axes), model)
+        data_axes = tuple(name for name in mesh.axis_names if name not in devices.model_axes)
+        data_axes = tuple(name for name in data_axes if mesh.shape[name] > 1)
+        return cls(fn, call, axis_name, mesh, bool(devices.model_axes), model, data_axes)
 
     def first(self) -> Staged:
         """Traces with as many Python numbers as possible left free to change between calls."""
@@ -105,7 +110,8 @@ class Stager:
         """`at`, under the least of the mesh that the step is content with. Later traces keep it.
 
         That is no mesh, or its axes as automatic ones, or as they are. Explicit axes come last:
-        under them, code that was written for one device fails to infer its types.
+        under them, code that was written for one device fails to infer its types. If it fails then,
+        its loops may count on a batch that is split, where it was given NumPy arrays.
         """
         before = self.under_mesh, self.types
         while True:
@@ -113,27 +119,47 @@ class Stager:
                 return self.at(specs, check)
             except Exception as error:
                 self._explain(error)
-                if not (self.mesh and _ABOUT_THE_MESH.search(str(error)) and self._yield_more()):
+                if not (self.mesh and self._yield_more(error)):
                     self.under_mesh, self.types = before
                     if self.mesh and (axis := _UNKNOWN_AXIS.search(str(error))):
                         who = "A sharding in the model"
                         raise annotations.unknown_axis(who, axis[1], self.mesh) from error
                     raise
 
-    def _yield_more(self) -> bool:
+    def _yield_more(self, error: Exception) -> bool:
+        """Moves on to the next way to trace, if there is one that could help with `error`."""
+        if self.types is not None:
+            untried = {i: self._explicit([self.data_axes]) for i in self._like_a_batch()}
+            untried = {i: spec for i, spec in untried.items() if not any(self.types[i])}
+            self.types = self.types | untried
+            return any(map(any, untried.values()))
+        if not _ABOUT_THE_MESH.search(str(error)):
+            return False
         if not self.under_mesh:
             self.under_mesh = True
-        elif self.mesh.explicit_axes and self.types is None:
+        elif self.mesh.explicit_axes:
             self.types = {i: self._type(i) for i in range(len(self.call.leaves))}
         else:
             return False
         return True
 
+    def _like_a_batch(self) -> list[int]:
+        """The leaves of each argument whose arrays all have one number of rows."""
+        arguments: dict[Any, dict[int, tuple[int, ...]]] = {}
+        for i, argument in enumerate(self.call.arguments()):
+            if argument is not None and (spec := spec_of(self.call.leaves[i])):
+                arguments.setdefault(argument, {})[i] = spec.shape[:1]
+        parts = math.prod(self.mesh.shape[name] for name in self.data_axes)
+        alike = [rows for rows in arguments.values() if len(set(rows.values())) == 1]
+        return [i for rows in alike for i, n in rows.items() if n and n[0] % parts == 0]
+
     def _type(self, index: int) -> P:
         """A leaf's own explicit sharding, or else the user's split of it."""
         sharding = sharding_of(self.call.leaves[index])
         explicit = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
-        spec = sharding.spec if explicit else self.model.get(index, ())
+        return self._explicit(sharding.spec if explicit else self.model.get(index, ()))
+
+    def _explicit(self, spec: Iterable[Any]) -> P:
         axes = self.mesh.explicit_axes
         return P(*[tuple(n for n in names_in(entry) if n in axes) or None for entry in spec])
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler.devices import Devices
 from zerojax.compiler.flow import Flow
-from zerojax.compiler.graph import CONSTRAINT, Op, Split, Value
+from zerojax.compiler.graph import CONSTRAINT, Op, Phase, Split, Value
 from zerojax.compiler.layout import kept_dims
 
 
@@ -36,13 +36,15 @@ def adopt(flow: Flow, devices: Devices, first: Collection[Value], then: Iterable
         if not (seed.model or seed.active):
             seed.model = model or ()
             spread(flow, devices, [seed])
+    # Our own layouts and collectives place state and gradients. A constraint could only undo them.
     stored = flow.downstream(
         [value for value, maker in flow.definer.items() if not isinstance(maker, Op)],
         lambda edge: edge.src.model == edge.dst.model,
     )
     for op, model in wanted.items():
         value = op.ins[0]
-        if model is None or (not value.active and value in stored and value.model == model):
+        placed = not value.active and (value in stored or op.phase is Phase.BACKWARD or not model)
+        if model is None or (placed and value.model == model):
             op.name, op.fn, op.params = "copy", lambda x: x, {}
         else:
             sharding = NamedSharding(devices.mesh, _restated(op, model, devices))

@@ -118,7 +118,15 @@ def _bind_under_own_mesh(bind: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _same(x: Any, sharding: Any = None) -> Any:
+def _constraint(sharding: Any) -> dict[str, Any]:
+    """The parameters of a constraint that asks as much as a type does: nothing of Auto axes."""
+    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
+        return {}
+    left_open = range(len(sharding.spec)) if sharding.mesh.auto_axes else ()
+    return {"sharding": sharding, "unconstrained_dims": frozenset(left_open)}
+
+
+def _same(x: Any, **_: Any) -> Any:
     """Stands in for an explicit sharding, until `tensor.adopt` restates it as a constraint."""
     return x
 
@@ -173,9 +181,10 @@ def _inline(closed: Any, args: list[Value], outer: _Context, ops: list[Op]) -> l
             op.effectful = any(type(e).__name__ != "NamedAxisEffect" for e in eqn.effects)
             _describe(eqn, op, context)
             ops.append(op)
-            if (wanted := eqn.params.get("out_sharding")) and op.name in PRODUCTS:
-                ops.append(op.beside(CONSTRAINT, _same, outs, outs := [outs[0].like()]))
-                ops[-1].params = {"sharding": wanted}
+            if op.name in PRODUCTS and (params := _constraint(eqn.params.get("out_sharding"))):
+                outs = [outs[0].like()]
+                ops.append(op.beside(CONSTRAINT, _same, op.outs, outs))
+                ops[-1].params = params
         env.update(zip(eqn.outvars, outs, strict=True))
     return read(jaxpr.outvars)
 
@@ -225,7 +234,7 @@ def _describe(eqn: Any, op: Op, context: _Context) -> None:
         elif op.name in _KEEP_ZERO:
             op.outs[0].zero = op.ins[0].zero
         if op.name == "reshard":
-            op.name, op.fn, op.params = CONSTRAINT, _same, {"sharding": params["dst_sharding"]}
+            op.name, op.fn, op.params = CONSTRAINT, _same, _constraint(params["dst_sharding"])
         elif op.name != CONSTRAINT:
             # These only restate the types, and name a mesh that the operation may not run under.
             op.params.update({key: None for key in ("sharding", "out_sharding") if key in params})
