@@ -1,6 +1,7 @@
 """Causal attention, by the fastest kernel that the platform has for the run's precision."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -48,7 +49,7 @@ def causal_attention(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    kernel: str,
+    kernel: str | Callable[..., jax.Array],
     half_precision: bool,
     model_axis: str | None = None,
 ) -> jax.Array:
@@ -65,6 +66,8 @@ def causal_attention(
     if dtype == jnp.float32:
         # bf16 in fp16 runs too: no loss scale protects the cotangents of a cast made here.
         q, k, v = (x.astype(jnp.bfloat16) for x in (q, k, v))
+    if callable(kernel):
+        return kernel(q, k, v).astype(dtype)
     if kernel == "splash":
         return _splash(q, k, v, model_axis).astype(dtype)
     attended = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")

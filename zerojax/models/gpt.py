@@ -53,7 +53,7 @@ class GPT(nn.Module):
     def __call__(self, tokens: jax.Array, train: bool = False) -> jax.Array:
         config = self.config
         check_length(config, tokens)
-        table = Table(config.vocab_size, config.width, name="tokens")
+        table = Table(config.vocab_size, config.width, config.model_axis, name="tokens")
         positions = Table(config.context, config.width, name="positions").embedding
         x = (table(tokens) + positions[: tokens.shape[1]]).astype(config.dtype)
         x = nn.Dropout(config.dropout, deterministic=not train)(x)

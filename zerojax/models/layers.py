@@ -25,8 +25,9 @@ class DecoderConfig:
       remat: Put `jax.checkpoint` around each layer.
       dtype: Of the activations. Parameters are always float32.
       attention: "xla", "cudnn" (GPU) or "splash" (TPU). "auto" is cuDNN in half precision.
+        Or a function of q, k and v, which gets them in half precision.
       half_precision: Says that a float32 model runs under `wrap(precision=...)`.
-      model_axis: A mesh axis to split heads and hidden units over, as Megatron-LM does.
+      model_axis: A mesh axis to split heads, hidden units and vocabulary over, as Megatron-LM does.
     """
 
     vocab_size: int
@@ -38,7 +39,7 @@ class DecoderConfig:
     scan: bool = False
     remat: bool = False
     dtype: Any = jnp.float32
-    attention: str = "auto"
+    attention: str | Callable[..., jax.Array] = "auto"
     half_precision: bool = False
     model_axis: str | None = None
 
@@ -56,13 +57,23 @@ class DecoderConfig:
             )
         if self.width % self.heads and not getattr(self, "head_dim", None):
             raise ConfigError(f"width={self.width} must be a multiple of heads={self.heads}.")
-        if self.attention not in KERNELS:
+        if not callable(self.attention) and self.attention not in KERNELS:
             hint = suggestion(self.attention, KERNELS)
             raise ConfigError(f"attention={self.attention!r} is not valid. {hint}")
 
     @property
     def head_width(self) -> int:
         return self.width // self.heads
+
+
+def _require_divisible(config: DecoderConfig, count: int, what: str) -> None:
+    degree = jax.sharding.get_abstract_mesh().shape.get(config.model_axis, 1)
+    if count % degree:
+        sizes = ", ".join(str(n) for n in range(1, degree) if count % n == 0)
+        raise ConfigError(
+            f"The model's {count} {what} cannot be split over the {degree} devices of the "
+            f"{config.model_axis!r} axis. Use a tensor-parallel degree that divides them: {sizes}."
+        )
 
 
 def projection(config: DecoderConfig, features: int, name: str, bias: bool) -> nn.Dense:
@@ -72,6 +83,8 @@ def projection(config: DecoderConfig, features: int, name: str, bias: bool) -> n
     kernel_init = nn.initializers.normal(INITIAL_STD / (2 * config.layers) ** (0.5 * closes))
     bias_init = nn.initializers.zeros_init()
     if axis := config.model_axis:
+        if not closes:
+            _require_divisible(config, features, "hidden units")
         kernel_init = nn.with_partitioning(kernel_init, (axis, None) if closes else (None, axis))
         bias_init = bias_init if closes else nn.with_partitioning(bias_init, (axis,))
     return nn.Dense(
@@ -80,13 +93,18 @@ def projection(config: DecoderConfig, features: int, name: str, bias: bool) -> n
 
 
 class Table(nn.Module):
-    """Rows to look up, and to score activations against."""
+    """Rows to look up, and to score activations against.
+
+    `wrap` leaves them whole over `axis` if their number does not divide.
+    """
 
     rows: int
     width: int
+    axis: str | None = None
 
     def setup(self) -> None:
         init = nn.initializers.normal(INITIAL_STD)
+        init = nn.with_partitioning(init, (self.axis, None)) if self.axis else init
         self.embedding = self.param("embedding", init, (self.rows, self.width))
 
     def __call__(self, ids: jax.Array) -> jax.Array:
@@ -112,6 +130,7 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         config, width = self.config, self.config.head_width
+        _require_divisible(config, self.kv_heads, "key heads")
         lead, group = x.shape[:2], config.heads // self.kv_heads
         qkv = projection(config, self.kv_heads * (group + 2) * width, "qkv", self.qkv_bias)(x)
         qkv = qkv.reshape(*lead, self.kv_heads, (group + 2) * width)

@@ -105,8 +105,12 @@ class Llama(nn.Module):
     def __call__(self, tokens: jax.Array, train: bool = False) -> jax.Array:
         config = self.config
         check_length(config, tokens)
-        table = Table(config.vocab_size, config.width, name="tokens")
+        table = Table(config.vocab_size, config.width, config.model_axis, name="tokens")
         x = nn.Dropout(config.dropout, deterministic=not train)(table(tokens).astype(config.dtype))
         x = _norm(config, "norm")(stack(_Block, config, x, train))
-        head = table if config.tied else Table(config.vocab_size, config.width, name="head")
+        head = (
+            table
+            if config.tied
+            else Table(config.vocab_size, config.width, config.model_axis, name="head")
+        )
         return head.logits(x)

@@ -25,9 +25,18 @@ class TrainState(train_state.TrainState):
 def make_state(
     model: GPT | Llama, tx: optax.GradientTransformation, key: jax.Array, params: Any = None
 ) -> TrainState:
-    """A fresh state. For a sharded one: `zerojax.init(lambda: make_state(model, tx, key))`."""
+    """A fresh state. For a sharded one: `zerojax.init(lambda: make_state(model, tx, key))`.
+
+    Pretrained `params` may be plain arrays: they get the model's partitioning metadata.
+    """
+
+    def initial() -> Any:
+        return model.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
+
     if params is None:
-        params = model.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
+        params = initial()
+    elif model.config.model_axis:
+        params = jax.tree.structure(jax.eval_shape(initial)).unflatten(jax.tree.leaves(params))
     dropout = jax.random.fold_in(key, 1) if model.config.dropout else None
     state = TrainState.create(apply_fn=model.apply, params=params, tx=tx, key=dropout)
     return state.replace(step=jnp.zeros((), jnp.int32))
