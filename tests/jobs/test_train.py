@@ -81,7 +81,8 @@ def test_a_run_that_is_stopped_and_resumed_on_other_devices_equals_a_straight_on
     assert process.returncode == 143 and not (tmp_path / "resumed/model").exists(), output
     steps = f"--steps={(last := max(metric(tmp_path / 'resumed')) + 10)}"
 
-    assert main([*job("resumed", "stage1"), *flags, steps]) == 0  # the batch size is remembered
+    # The batch size is remembered.
+    assert main([*job("resumed", "stage1", "tensor_parallel"), *flags, steps]) == 0
     assert f"Resuming from step {last - 10}" in capsys.readouterr().out
     assert main([*job("straight", "stage2"), *sized, steps]) == 0
     for name in ("loss", "eval_loss"):
@@ -91,7 +92,7 @@ def test_a_run_that_is_stopped_and_resumed_on_other_devices_equals_a_straight_on
 
     # The export is a model to fine-tune from, and a folder is not resumed with other data.
     tuned = [*job("tuned", model=False), f"--model={tmp_path / 'straight/model'}", "--steps=1"]
-    assert main([*tuned, "--learning-rate=0"]) == 0
+    assert main([*tuned, "--learning-rate=0", "--tensor-parallel=2"]) == 0
     chex.assert_trees_all_equal(weights(tmp_path / "tuned"), weights(tmp_path / "straight"))
     assert main(tuned) == 0  # a finished run only exports again
     assert main([*tuned, f"--data={tmp_path / 'eval.jsonl'}"]) == 1
@@ -117,13 +118,41 @@ def test_bad_input_is_one_line(job, flags, message, capsys):
 
 
 @pytest.mark.slow
-def test_two_processes_equal_one_and_only_the_first_prints(job, tmp_path):
+@pytest.mark.parametrize("degree", [1, 2])
+def test_two_processes_equal_one_and_only_the_first_prints(job, tmp_path, degree):
     flags = ["--steps=4", "--batch-size=8", "--learning-rate=1e-2", "--precision=bf16"]
     flags += ["--gin_param=Profiler.step=1", "--gin_param=Monitors.print_every=4"]
-    output = finished(*launch(2, "zerojax", *job("two", "stage3"), *flags))
-    assert output.count("Profile of one step on 2 devices, 8 rows") == output.count("step 4 ") == 1
+    flags += [f"--eval-data={tmp_path / 'eval.jsonl'}", "--gin_param=Train.eval_batches=2"]
+    two = *job("two", "stage3"), f"--tensor-parallel={degree}"
+    output = finished(*launch(2, "zerojax", *two, *flags))
+    assert (
+        output.count("Profile of one step on 2 devices, 8 rows")
+        == output.count("step 4  loss")
+        == 1
+    )
     assert main([*job("one", "stage3"), *flags]) == 0
-    assert metric(tmp_path / "two") == pytest.approx(metric(tmp_path / "one"), rel=1e-3)
+    for name in ("loss", "eval_loss"):
+        expected = metric(tmp_path / "one", name)
+        assert metric(tmp_path / "two", name) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["auto", "--memory-budget=400kB"],
+        ["onebit", "--gin_param=OneBitAdam.freeze_step=2"],
+        ["zeropp", "--gather-group=2", "--shard-group=4"],
+    ],
+    ids=lambda flags: flags[0],
+)
+def test_a_run_that_scales_out_resumes_exactly(job, tmp_path, flags):
+    name, *flags = *flags, f"--eval-data={tmp_path / 'eval.jsonl'}"
+    flags += ["--gin_param=wrap.min_shard_size=0", "--gin_param=Train.eval_batches=1"]
+    for output, steps in (("resumed", 4), ("resumed", 8), ("straight", 8)):
+        assert main([*job(output, name), *flags, f"--steps={steps}"]) == 0
+    assert metric(tmp_path / "resumed") == metric(tmp_path / "straight")
+    assert metric(tmp_path / "straight", "eval_loss")[8] < metric(tmp_path / "straight")[1]
 
 
 @pytest.mark.slow

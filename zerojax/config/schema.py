@@ -155,7 +155,7 @@ class Config:
         return self.make_mesh() if given is None and self.tensor_parallel > 1 else given
 
     def check_split(self, parts: int) -> None:
-        """Raises unless the step's weights, split into `parts` by its own axes, are as promised."""
+        """Raises unless a step whose model axes split its weights into `parts` is as promised."""
         if self.tensor_parallel not in (1, parts):
             found = "no weight is split" if parts == 1 else f"weights are split {parts} ways"
             raise ConfigError(

@@ -59,9 +59,13 @@ class Benchmark:
         self.settings = settings = config.bench
         self.config = config = setup.completed(config, settings.warmup + settings.steps)
         stages = settings.stages or _stages(config)
-        # Made now, so that a stage that does not suit the options is refused before any has run.
-        self.stages = {stage: _at(stage, config) for stage in stages}
+        self.stages = list(dict.fromkeys(stages))
         self.mesh = config.make_mesh()
+        # Made now, so that a stage that does not suit the options is refused before any has run.
+        self._steps = {
+            stage: zerojax.wrap(models.train_step, mesh=self.mesh, config=_at(stage, config))
+            for stage in stages
+        }
         shape = setup.shape_of(config)
         self.length = setup.sequence_length(shape, config)
         self.rows = setup.batch_rows(config, jax.device_count(), settings.rows_per_device)
@@ -102,7 +106,7 @@ class Benchmark:
             changed.append(f"1-bit Adam, which compresses after step {frozen}")
         return (
             f"{type(self.model).__name__} with {self.counts.parameters / 1e6:,.1f}M parameters "
-            f"({shape.layers} layers of width {shape.width}) on {jax.device_count()} x "
+            f"({shape.layers} layer{'s' * (shape.layers > 1)} of width {shape.width}) on {jax.device_count()} x "
             f"{device.device_kind}{', simulated' * (device.platform == 'cpu')}\n"
             f"{self.settings.warmup} + {self.settings.steps} steps of {self.rows} x {self.length} "
             f"tokens, {', '.join(changed) or 'fp32'}"
@@ -126,11 +130,11 @@ class Benchmark:
             return {"stage": stage, "error": "out of memory: try --stage auto"}
 
     def _measure(self, stage: int | str) -> dict[str, Any]:
-        settings, config = self.settings, self.stages[stage]
+        # Popped, so that its executable goes when the stage ends.
+        settings, config, step = self.settings, _at(stage, self.config), self._steps.pop(stage)
         total = settings.warmup + settings.steps
         hidden = jax.process_index() != 0 or None  # None: shown only on a terminal
         with tqdm.tqdm(desc=f"stage {stage}", total=total, disable=hidden, leave=False) as bar:
-            step = zerojax.wrap(models.train_step, mesh=self.mesh, config=config)
             make = functools.partial(self._make_state, self.model)
             start = time.perf_counter()
             store = setup.store(setup.settle(step, make, self.rows, self.length))
