@@ -5,13 +5,13 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zerojax.errors import ConfigError
 
 _ENDINGS = (".svg", ".png", ".pdf")
 # Without these, two dollar signs in a name would be read as TeX, and an SVG's text become outlines.
-_AS_TEXT = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
+_AS_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
 
 
 class Bar(NamedTuple):
@@ -61,7 +61,8 @@ def draw(
                     axes.bar_label(drawn, labels, padding=3, size=8)
             if panel.limit:
                 axes.axvline(panel.limit.length, color="k", ls="--", lw=1, label=panel.limit.label)
-            axes.margins(x=0.2)
+            axes.margins(x=0.25)
+            axes.locator_params(axis="x", nbins=4)
             axes.set_xlabel(panel.axis)
         grid[0].set_yticks(range(len(rows)), rows)
         grid[0].invert_yaxis()

@@ -69,7 +69,7 @@ def plan(
         )
     degree = tensor_parallel or getattr(config, "tensor_parallel", 1)
     mesh: Any = goal.abstract_mesh(like, asked.data_axes, degree)
-    why_not = "TPUs cannot be compiled for without one" if compile else "compiling is turned off"
+    why_not = "compiling for TPUs needs one" if compile else "compiling is turned off"
     if compile and goal.hardware.platform == "gpu":
         try:
             mesh, why_not = goal.compilable(mesh), None

@@ -272,9 +272,9 @@ class Search:
         if kept:
             ways.append(f"perhaps leaving {' and '.join(kept)} open")
         return NothingFits(
-            f"Nothing fits in {format_bytes(self.budget)} a device. The least that this step needs "
-            f"is {format_bytes(need.peak)} ({format_bytes(need.state)} of it state and batch), with "
-            f"{best}. What would work: {', or '.join(ways)}."
+            f"Nothing fits in {format_bytes(self.budget)} a device. The leanest choice, {best}, "
+            f"needs {format_bytes(need.peak)}, of which {format_bytes(need.state)} is state and "
+            f"batch. What would work: {', or '.join(ways)}."
         )
 
     def _enough_devices(self, best: Candidate) -> int | None:

@@ -121,11 +121,13 @@ class Comparison:
 
         sizes = {"state": "state_bytes", "peak": "peak_bytes"}
         sent = {"sent": "wire_bytes", "of it off node": "between_nodes_bytes"}
+        limit = charts.Bar(self.budget / 1e9, f"fits: {format_bytes(self.budget)}")
+        in_sight = any(10 * (row.peak_bytes or 0) > self.budget for row in rows)
         panels = [
             charts.Panel(
                 "GB on a device",
                 {name: bars(field, 1e9, format_bytes) for name, field in sizes.items()},
-                charts.Bar(self.budget / 1e9, f"fits: {format_bytes(self.budget)}"),
+                limit if in_sight else None,
             ),
             charts.Panel(
                 "GB from a device in a step",

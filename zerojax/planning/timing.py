@@ -40,7 +40,7 @@ class Clock:
         self._bytes: Counter[Role] = Counter()
         for item in analysis.inputs:
             self.elements[item.role] += item.value.size
-            self._bytes[item.role] += item.value.nbytes / devices.size(devices.model_axes)
+            self._bytes[item.role] += item.value.nbytes // devices.size(devices.model_axes)
         self._leaves = len(analysis.values(Role.PARAMETER, Role.FROZEN))
         products = (op for op in analysis.graph.walk() if op.name in PRODUCTS)
         self._half = any(op.ins[0].dtype in HALF for op in products)
