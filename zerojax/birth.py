@@ -11,12 +11,14 @@ from jax.sharding import Mesh
 from zerojax import distributed
 from zerojax.compiler import annotations, tensor
 from zerojax.compiler.call import NUMBERS, Flattener, paths_of, spec_of
+from zerojax.compiler.devices import for_user
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.flow import Flow
 from zerojax.compiler.graph import Graph, Op, Split, clone, prune
 from zerojax.compiler.layout import Devices, Layout, pad, trim
 from zerojax.compiler.staging import Stager
 from zerojax.disk.file import file_for
+from zerojax.disk.leaf import OnDisk
 from zerojax.options import Disk, Options, Store, require_store
 from zerojax.state import as_leaf, from_host, place, stored
 
@@ -125,13 +127,14 @@ class Birth:
                 known, distributed.from_first_process([v.const for v in known])
             ):
                 value.const = const
-        with jax.sharding.use_abstract_mesh(self._devices.mesh.abstract_mesh):
+        with jax.set_mesh(self._devices.mesh):
             inputs = zip(staged.specs, staged.graph.inputs)
             arrays = [self._argument(call.leaves[i], value.model) for i, value in inputs]
             if store:
-                outputs = self._offloaded(arrays, store)
+                made = list(self._offloaded(arrays, store))
             else:
-                outputs = map(as_leaf, self.jitted()(*arrays), self._layouts)
+                made = list(map(as_leaf, self.jitted()(*arrays), self._layouts))
+        outputs = map(_for_user, made, self._layouts)
         leaves = [next(outputs) if leaf is None else leaf for leaf in staged.leaves]
         state, variables = staged.tree.unflatten(leaves)
         if call.objects:  # an `nnx.Rngs` has moved on
@@ -173,3 +176,10 @@ class Birth:
         )
         placed = leaf if on_mesh else place(leaf, layout)
         return stored(placed)
+
+
+def _for_user(leaf: Any, layout: Layout) -> Any:
+    if isinstance(leaf, OnDisk):
+        return leaf
+    data = stored(leaf)
+    return as_leaf(jax.device_put(data, for_user(data.sharding)), layout)

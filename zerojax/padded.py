@@ -106,8 +106,9 @@ def sharding_of(leaf: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _trim(data: jax.Array, shape: tuple[int, ...], whole: Any) -> jax.Array:
-    data = lax.with_sharding_constraint(jax.device_put(data, jax.memory.Space.Device), whole)
-    return lax.with_sharding_constraint(lax.slice(data, (0,) * len(shape), shape), whole)
+    constrain = jax.sharding.reshard if whole.mesh.explicit_axes else lax.with_sharding_constraint
+    data = constrain(jax.device_put(data, jax.memory.Space.Device), whole)
+    return constrain(lax.slice(data, (0,) * len(shape), shape), whole)
 
 
 _ARRAY_ATTRIBUTES = frozenset(

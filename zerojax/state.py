@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from zerojax import distributed
-from zerojax.compiler.devices import with_auto_axes
+from zerojax.compiler.devices import for_user, names_in, with_auto_axes
 from zerojax.compiler.layout import Layout, pad
 from zerojax.disk.leaf import OnDisk
 from zerojax.distributed.arrays import is_key
@@ -95,7 +95,7 @@ def place(leaf: Any, layout: Layout) -> Any:
         if isinstance(data, jax.Array) and data.sharding.device_set == sharding.device_set:
             return _move(data, layout)
         return from_host(np.asarray(leaf), layout)
-    return jax.device_put(leaf, sharding, may_alias=False)
+    return jax.device_put(leaf, for_user(sharding), may_alias=False)
 
 
 def _offload(leaf: Any, layout: Layout) -> Any:
@@ -117,7 +117,7 @@ def from_host(array: Any, layout: Layout) -> Any:
         wanted = layout.sharding.shard_shape(layout.stored_shape)
         return np.pad(part, [(0, new - old) for old, new in zip(part.shape, wanted)])
 
-    data = jax.make_array_from_callback(layout.stored_shape, layout.sharding, shard)
+    data = jax.make_array_from_callback(layout.stored_shape, for_user(layout.sharding), shard)
     return as_leaf(data, layout)
 
 
@@ -128,13 +128,29 @@ def _move(data: jax.Array, layout: Layout) -> Any:
         alike = Mesh(mesh.devices.reshape(old.mesh.axis_sizes), old.mesh.axis_names)
         data = jax.device_put(data, old.update(mesh=with_auto_axes(alike)))
     with jax.set_mesh(mesh):
-        return as_leaf(_mover(layout)(data), layout)
+        data = _mover(layout)(data)
+    return as_leaf(jax.device_put(data, for_user(layout.sharding)), layout)
+
+
+def cast(leaf: Any, dtype: Any, layout: Layout) -> Any:
+    """A leaf that lives as `layout` says, in another dtype, whatever mesh the user has set."""
+    data = stored(leaf)
+    with jax.set_mesh(getattr(data.sharding, "mesh", layout.sharding.mesh)):
+        return as_leaf(data.astype(dtype), layout)
 
 
 @functools.lru_cache(maxsize=256)
 def _mover(layout: Layout) -> Callable[[jax.Array], jax.Array]:
     def move(data: jax.Array) -> jax.Array:
         data = jax.device_put(data, jax.memory.Space.Device)
-        return pad(data[(*map(slice, layout.shape), ...)], layout.stored_shape)
+        data = pad(data[(*map(slice, layout.shape), ...)], layout.stored_shape)
+        if layout.dim is None:
+            return data
+        # To change the dimension and make copies for other groups at once, XLA gathers the leaf.
+        sharding, spec = layout.sharding, list(layout.sharding.spec)
+        used = {name for entry in spec for name in names_in(entry)}
+        idle = (name for name in sharding.mesh.axis_names if name not in used)
+        spec[layout.dim] = (*names_in(spec[layout.dim]), *idle)
+        return jax.lax.with_sharding_constraint(data, sharding.update(spec=jax.P(*spec)))
 
     return jax.jit(move, out_shardings=layout.sharding)

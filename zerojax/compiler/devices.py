@@ -40,6 +40,28 @@ def names_in(entry: Any) -> tuple[str, ...]:
     return () if entry is None or entry is P.UNCONSTRAINED else (entry,)
 
 
+def for_user(sharding: NamedSharding) -> NamedSharding:
+    """The same placement, in terms of the Explicit mesh that the user has set, if it has any.
+
+    Under `jax.set_mesh` with Explicit axes, JAX refuses to compute on an array of another mesh.
+    """
+    mesh = jax.sharding.get_mesh()
+    if not mesh.explicit_axes or not isinstance(sharding.mesh, Mesh) or sharding.mesh == mesh:
+        return sharding
+    spec = [
+        tuple(dict.fromkeys(_whole(n, mesh) for n in names_in(e))) or None for e in sharding.spec
+    ]
+    if any(name not in mesh.axis_names for entry in spec for name in names_in(entry)):
+        return sharding
+    theirs = sharding.update(mesh=mesh, spec=P(*spec))
+    return theirs if theirs.is_equivalent_to(sharding, len(spec)) else sharding
+
+
+def _whole(name: str, mesh: Any) -> str:
+    """The axis of `mesh` that `name` is, or is a part of."""
+    return name if name in mesh.axis_names else _HALF.sub("", str(name))
+
+
 @dataclasses.dataclass(frozen=True)
 class Devices:
     """A mesh, and what its axes are for.
@@ -177,7 +199,7 @@ class Devices:
         """Whether `mesh` is the user's, with whichever of its data axes split."""
         sizes = dict.fromkeys(self.given.axis_names, 1)
         for name, size in mesh.shape.items():
-            whole = name if name in sizes else _HALF.sub("", str(name))
+            whole = _whole(name, self.given)
             sizes[whole] = sizes.get(whole, 1) * size
         return sizes == dict(self.given.shape)
 

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -110,38 +110,50 @@ class Stager:
         """`at`, under the least of the mesh that the step is content with. Later traces keep it.
 
         That is no mesh, or its axes as automatic ones, or as they are. Explicit axes come last:
-        under them, code that was written for one device fails to infer its types. If it fails then,
-        its loops may count on a batch that is split, where it was given NumPy arrays.
+        under them, code that was written for one device fails to infer its types.
         """
-        before = self.under_mesh, self.types
-        while True:
+        before, errors = (self.under_mesh, self.types), []
+        for way in self._ways():
+            self.under_mesh, self.types = way
             try:
                 return self.at(specs, check)
             except Exception as error:
                 self._explain(error)
-                if not (self.mesh and self._yield_more(error)):
-                    self.under_mesh, self.types = before
-                    if self.mesh and (axis := _UNKNOWN_AXIS.search(str(error))):
-                        who = "A sharding in the model"
-                        raise annotations.unknown_axis(who, axis[1], self.mesh) from error
-                    raise
+                errors.append((self.types is not None, error))
+                if self.types is None and not _ABOUT_THE_MESH.search(str(error)):
+                    break
+        self.under_mesh, self.types = before
+        error = next((error for typed, error in errors if typed), errors[-1][1])
+        if self.mesh and (axis := _UNKNOWN_AXIS.search(str(error))):
+            raise annotations.unknown_axis("A sharding in the model", axis[1], self.mesh) from error
+        raise error
 
-    def _yield_more(self, error: Exception) -> bool:
-        """Moves on to the next way to trace, if there is one that could help with `error`."""
-        if self.types is not None:
-            untried = {i: self._explicit([self.data_axes]) for i in self._like_a_batch()}
-            untried = {i: spec for i, spec in untried.items() if not any(self.types[i])}
-            self.types = self.types | untried
-            return any(map(any, untried.values()))
-        if not _ABOUT_THE_MESH.search(str(error)):
-            return False
-        if not self.under_mesh:
-            self.under_mesh = True
-        elif self.mesh.explicit_axes:
-            self.types = {i: self._type(i) for i in range(len(self.call.leaves))}
-        else:
-            return False
-        return True
+    def _ways(self) -> Iterator[tuple[bool, dict[int, P] | None]]:
+        """The values of `under_mesh` and `types` to try.
+
+        Which types the step was written for is not known: its state may carry ZeRO's sharding by
+        now, or the user's own over the data axes, and its batch may be NumPy arrays.
+        """
+        under_mesh = self.under_mesh
+        yield under_mesh, self.types
+        if self.mesh and not under_mesh:
+            yield True, None
+        if not (self.mesh and self.mesh.explicit_axes):
+            return
+        split, own = {}, {}
+        for i, leaf in enumerate(self.call.leaves):
+            sharding = sharding_of(leaf)
+            typed = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
+            split[i] = self._explicit(self.model.get(i, ()))
+            own[i] = self._explicit(sharding.spec) if typed else split[i]
+        batch, rows = self._like_a_batch(), self._explicit([self.data_axes])
+        as_passed = split | {i: own[i] for i in batch}
+        by_rows = as_passed | {i: rows for i in batch if not any(own[i])}
+        tried = []
+        for types in (as_passed, by_rows, own, split):
+            if types not in tried:
+                tried.append(types)
+                yield True, types
 
     def _like_a_batch(self) -> list[int]:
         """The leaves of each argument whose arrays all have one number of rows."""
@@ -152,12 +164,6 @@ class Stager:
         parts = math.prod(self.mesh.shape[name] for name in self.data_axes)
         alike = [rows for rows in arguments.values() if len(set(rows.values())) == 1]
         return [i for rows in alike for i, n in rows.items() if n and n[0] % parts == 0]
-
-    def _type(self, index: int) -> P:
-        """A leaf's own explicit sharding, or else the user's split of it."""
-        sharding = sharding_of(self.call.leaves[index])
-        explicit = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
-        return self._explicit(sharding.spec if explicit else self.model.get(index, ()))
 
     def _explicit(self, spec: Iterable[Any]) -> P:
         axes = self.mesh.explicit_axes
