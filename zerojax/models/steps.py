@@ -47,22 +47,17 @@ def make_batch(tokens: Any) -> Batch:
     return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
 
 
-def _is_target(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    # A comparison fuses into its consumer, where a gather's transpose would fill a second array.
-    return jnp.arange(logits.shape[-1]) == targets[..., None]
-
-
 def _forward(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, Any]:
-    wide = logits.astype(jnp.float32)
-    normalizer = jax.nn.logsumexp(wide, axis=-1)
-    picked = jnp.where(_is_target(logits, targets), wide, 0).sum(-1)
+    normalizer = jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1)
+    picked = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
     return normalizer - picked, (logits, targets, normalizer)
 
 
 def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
     logits, targets, normalizer = saved
     probabilities = jnp.exp(logits.astype(jnp.float32) - normalizer[..., None])
-    errors = probabilities - _is_target(logits, targets)
+    # A comparison fuses into its consumer, where a gather's transpose would fill a second array.
+    errors = probabilities - (jnp.arange(logits.shape[-1]) == targets[..., None])
     return (errors * cotangent[..., None]).astype(logits.dtype), None
 
 

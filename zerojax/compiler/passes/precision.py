@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -25,9 +26,11 @@ from zerojax.compiler.graph import (
     Op,
     Phase,
     Value,
+    barrier,
     cast,
     prune,
     redefine,
+    sort,
 )
 
 _F32, _F16 = np.dtype(np.float32), np.dtype(np.float16)
@@ -57,6 +60,7 @@ def apply(analysis: Analysis, dtype: np.dtype, scale: Value | None) -> None:
             caster.lookup(op)
     caster.edits.apply(graph)
     prune(graph)
+    _sum_the_halves(graph, dtype)
     _narrow_stacks(graph, dtype)
     prune(graph)
 
@@ -195,6 +199,30 @@ def _divide(x: Any, scale: Any) -> Any:
 def _unscale(op: Op, scaled: Value, scale: Value | None, out: Value) -> Op:
     assert scale
     return op.beside("div", lambda x, s: _divide(x, s).astype(out.dtype), [scaled, scale], [out])
+
+
+def _sum_the_halves(graph: Graph, dtype: np.dtype) -> None:
+    """Takes a bias's gradient from the half-precision cotangent that its layer's products read.
+
+    XLA would write out the fp32 one for the sake of that sum alone.
+    """
+    flow, edits = Flow(graph), Edits()
+    for op in flow.ops:
+        if op.name != "reduce_sum" or op.phase is not Phase.BACKWARD or op.outs[0].active:
+            continue
+        wide = op.ins[0]
+        others = [other for other in flow.consumers(wide) if other is not op]
+        if not (wide.active and wide.dtype == _F32 and len(others) == 1):
+            continue
+        narrow = others[0]
+        if narrow.name == CAST and narrow.outs[0].dtype == dtype == jnp.bfloat16:
+            half = narrow.outs[0]
+            hold = barrier(narrow, [redefine(narrow, half)])  # or XLA would undo the two casts
+            hold.outs, op.ins = [half], [wide.like()]
+            edits.after(narrow, hold, cast(op, half, op.ins[0]))
+    edits.apply(graph)
+    for body in graph.graphs():
+        sort(body)
 
 
 def _narrow_stacks(graph: Graph, dtype: np.dtype) -> None:
