@@ -6,6 +6,7 @@ import statistics
 
 from peers import workload
 from peers.cases import tasks_of
+from zerojax import charts
 
 # Rounding differences grow from step to step, so only the first steps can be held this close.
 COMPARED_STEPS = 4
@@ -92,22 +93,15 @@ def table(rows):
 
 def chart(rows, title, path):
     """Bars of tokens/s, each case scaled to its fastest engine."""
-    from matplotlib.figure import Figure
-
-    rows = [row for row in rows if row["status"] == "ok"]
-    best = {}
+    speeds = {}
     for row in rows:
-        best[row["case"]] = max(best.get(row["case"], 0), row["tokens_per_s"])
-    figure = Figure((9, 1.4 + 0.75 * len(best)), layout="constrained")
-    axes = figure.subplots()
-    for i, (engine, label) in enumerate(LABELS.items()):
-        if own := [row for row in rows if row["engine"] == engine]:
-            places = [list(best).index(row["case"]) + 0.21 * (i - 1.5) for row in own]
-            lengths = [row["tokens_per_s"] / best[row["case"]] for row in own]
-            bars = axes.barh(places, lengths, 0.2, label=label, color=f"C{i}")
-            axes.bar_label(bars, [f"{row['tokens_per_s']:,.0f}" for row in own], padding=3, size=8)
-    axes.set_yticks(range(len(best)), list(best))
-    axes.invert_yaxis()
-    axes.set(xlim=(0, 1.12), xlabel="Tokens/s, as a share of the fastest engine's", title=title)
-    figure.legend(loc="outside lower center", ncols=len(LABELS))
-    figure.savefig(path)
+        if row["status"] == "ok":
+            speeds.setdefault(row["case"], {})[row["engine"]] = row["tokens_per_s"]
+
+    def bar(case, engine):
+        speed = case.get(engine)
+        return speed and charts.Bar(speed / max(case.values()), f"{speed:,.0f}")
+
+    series = {label: [bar(case, e) for case in speeds.values()] for e, label in LABELS.items()}
+    axis = "Tokens/s, as a share of the fastest engine's"
+    charts.draw(path, title, list(speeds), [charts.Panel(axis, series)])
