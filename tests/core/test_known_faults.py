@@ -15,8 +15,9 @@ from safetensors.numpy import save_file
 from steps import assert_close, batch, shards, state_of, wrap
 
 import zerojax
+from zerojax import models
 from zerojax.birth import Birth
-from zerojax.compiler.layout import Devices
+from zerojax.compiler.devices import Devices
 
 VOCAB, TOKENS = 24, 12
 
@@ -181,3 +182,14 @@ def test_an_nnx_call_does_less_python_work_than_nnx_jit_and_waits_for_nothing():
     assert not losses[0].is_ready()
     gate.set()
     jax.block_until_ready(losses)
+
+
+def test_recomputed_layers_with_offloaded_weights():
+    model = models.GPT(models.GPTConfig(256, 4, 1, 128, 4))
+    data = models.make_batch(np.arange(10, dtype=np.int32).reshape(2, 5))
+    state = jax.jit(lambda: models.make_state(model, steps.SGD, jax.random.key(0)))()
+    expected = jax.jit(models.train_step)(state, data)
+    options = {"stage": 3, "remat": "layers", "offload_params": "host"}
+    assert_close(
+        zerojax.wrap(models.train_step, mesh=steps.mesh(2), **options)(state, data), expected
+    )

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import chex
 import flax.linen as nn
@@ -26,9 +27,15 @@ CONFIG = GPTConfig(64, 16, 2, 32, 4)
 IDS = np.random.default_rng(0).integers(0, 64, (8, 17))
 
 
+@functools.cache
+def params_of(scan):
+    model = GPT(dataclasses.replace(CONFIG, scan=scan))
+    return jax.jit(model.init)(jax.random.key(0), IDS[:1, :1])["params"]
+
+
 def state_of(**changes):
     model = GPT(dataclasses.replace(CONFIG, **changes))
-    return jax.jit(lambda: make_state(model, optax.sgd(0.1), jax.random.key(0)))()
+    return make_state(model, optax.sgd(0.1), jax.random.key(0), params_of(model.config.scan))
 
 
 def test_cross_entropy_is_optaxs_and_keeps_no_wide_logits():
@@ -45,7 +52,7 @@ def test_cross_entropy_is_optaxs_and_keeps_no_wide_logits():
 
 
 def test_padding_does_not_count():
-    state, batch = state_of(), make_batch(IDS)
+    state, batch = state_of(scan=True), make_batch(IDS)
     padded = batch | {"targets": np.where(np.arange(16) < 5, batch["targets"], -1)}
     short = jax.jit(eval_step)(state, make_batch(IDS[:, :6]))
     chex.assert_trees_all_close(jax.jit(eval_step)(state, padded), short, rtol=1e-6)

@@ -1,8 +1,10 @@
 """Runs that were recorded from DeepSpeed, replayed through `wrap` from their own JSON."""
 
+import itertools
 import json
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,8 +31,15 @@ def make_step(tx):
     return train_step
 
 
-@pytest.mark.parametrize("stage", range(4))
-@pytest.mark.parametrize("name", RECORDED["runs"])
+def cases():
+    """Most runs differ only in the optimizer's arithmetic, so by default each takes one stage."""
+    at_every_stage = ("sgd_clip_accum", "bf16_nan_skip", "lion_offload", "adamw_warmup_clip_accum")
+    for (i, name), stage in itertools.product(enumerate(RECORDED["runs"]), range(4)):
+        quick = name in at_every_stage or stage == 3 - i % 4
+        yield pytest.param(name, stage, marks=[] if quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("name", "stage"), list(cases()))
 def test_trajectory(name, stage, tmp_path):
     run = RECORDED["runs"][name]
     inputs, contents = RECORDED["inputs"][run["inputs"]], run["config"]
@@ -55,7 +64,7 @@ def test_trajectory(name, stage, tmp_path):
     np.testing.assert_allclose(losses, run["loss"], rtol=2 * tolerance)
     for key, value in zerojax.unshard(params).items():
         np.testing.assert_allclose(value, run["final_params"][key], atol=tolerance, rtol=0)
-    rates = jax.vmap(config.make_schedule())(np.cumsum([0, *applied[:-1]]))
+    rates = jax.jit(jax.vmap(config.make_schedule()))(np.cumsum([0, *applied[:-1]]))
     np.testing.assert_allclose(rates, run["lr"], rtol=1e-5, atol=1e-9)
     report = step.report(params, opt_state, x, y, poison).to_dict()
     for role, first in (("optimizer", 1), ("gradient", 2)):
@@ -95,6 +104,24 @@ def test_the_batch_keys_are_checked_against_the_real_batch(tmp_path):
     config, tx = tiny_config(tmp_path, train_batch_size=32), optax.sgd(0.1)
     with pytest.raises(zerojax.ConfigError, match="32 rows an update, but the batch has 16"):
         zerojax.wrap(make_step(tx), config=config)(*tiny_call(tx))
+
+
+def test_autotp_splits_an_annotated_model_and_refuses_a_plain_one(tmp_path):
+    config = tiny_config(
+        tmp_path,
+        train_micro_batch_size_per_gpu=2,
+        gradient_clipping=0,
+        tensor_parallel={"autotp_size": 2},
+    )
+
+    def step(w, x):
+        return jax.tree.map(jnp.subtract, w, jax.grad(lambda w: (x @ nn.unbox(w)).mean())(w))
+
+    x = np.ones((8, 2), np.float32)
+    with pytest.raises(zerojax.ConfigError, match="no weight is split"):
+        zerojax.wrap(step, config=config)(jnp.ones((2, 4)), x)
+    w = zerojax.wrap(step, config=config)(nn.Partitioned(jnp.ones((2, 4)), (None, "model")), x)
+    np.testing.assert_array_equal(w.value.addressable_shards[0].data, np.full((2, 2), 0.75))
 
 
 def test_one_config_serves_the_evaluation_step_too(tmp_path):
