@@ -26,6 +26,7 @@ from zerojax.ledger import Ledger, Stats
 from zerojax.options import Options
 from zerojax.padded import Padded
 from zerojax.planning.candidates import Subject
+from zerojax.planning.parts import model_parts
 from zerojax.report import Report
 from zerojax.signatures import Signature
 from zerojax.state import from_host
@@ -170,8 +171,10 @@ class Step:
                     break
         call = self._flatten(args, kwargs)
         signature = self._signature(call, running=True)
-        if signature.choice and self._auto.settle(signature.choice):
-            self._bindings = []  # each would move the state back
+        if signature.choice and signature.program.analysis.trains:
+            self.options = signature.program.options
+            if self._auto.settle(signature.choice):
+                self._bindings = []  # each would move the state back
         binding = Binding(signature.program, call, self._copies)
         self._bindings = [(binding, signature), *self._bindings[: _MAX_BINDINGS - 1]]
         return self._run(binding, signature, call, args, kwargs)
@@ -222,14 +225,18 @@ class Step:
             self._signatures.remove(known)
         subject = self._subject(call)
         if subject.options.is_auto:
+            if known:
+                subject.keep(known.program)
             choice = self._auto.choose(subject, running)
             signature = Signature(call, choice.program, choice)
-            if subject.analysis.trains:
+            if subject.analysis.trains and not self._calls:
                 self.options = choice.program.options
         else:
             signature = Signature(
                 call, Program(subject.analysis, call, self.devices, subject.options)
             )
+        if self._config:
+            self._config.check_split(model_parts(signature.program))
         self._signatures.append(signature)
         return signature
 

@@ -45,9 +45,12 @@ class Subject:
         """The passes edit their graph, so each program gets a copy. That is faster than a trace."""
         options = self.options_with(**changes)
         kept = {} if self.kept is None else self.kept
-        if (key := repr((options, self.devices.count))) not in kept:
+        if (key := _key(options, self.devices)) not in kept:
             kept[key] = Program(_copied(self.analysis, {}), self.call, self.devices, options)
         return kept[key]
+
+    def keep(self, program: Program) -> None:
+        self.kept = {_key(program.options, program.devices): program}
 
     def estimate(self, **changes: Any) -> Memory | ZeroJaxError:
         """The memory under these options, or why the step cannot have them."""
@@ -79,6 +82,10 @@ class Subject:
             if role in SHARDED_FROM and not (store or (is_master and offload_params)):
                 total += item.value.nbytes / (devices.shards if stage >= SHARDED_FROM[role] else 1)
         return total / devices.size(devices.model_axes)
+
+
+def _key(options: Options, devices: Devices) -> str:
+    return repr((options, devices.count))  # `quantize` is a dictionary, and has no hash
 
 
 def _copied(x: Any, seen: dict[int, Any]) -> Any:

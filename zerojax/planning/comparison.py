@@ -16,12 +16,14 @@ from zerojax.options import Disk, Options, require_positive
 from zerojax.planning import budget as budgets
 from zerojax.planning import memory, wire
 from zerojax.planning.candidates import Subject
+from zerojax.planning.parts import model_parts
 from zerojax.planning.search import NothingFits, Search
 from zerojax.planning.table import Comparison, Row
 from zerojax.planning.target import Target
 from zerojax.planning.timing import EFFICIENCY, Clock
 from zerojax.report import changed_options
 from zerojax.step import Step, wrap
+from zerojax.topology import MODEL_AXIS
 from zerojax.units import format_bytes
 
 # XLA would spend minutes on recomputing its way into a memory that is this many times too small.
@@ -80,7 +82,7 @@ def plan(
     subject = wrap(fn, mesh=mesh, config=config, **keywords).traced(*args, **(kwargs or {}))
     subject.kept = {}
     clock = Clock(subject.analysis, subject.devices, goal.hardware, efficiency)
-    planner = _Planner(subject, goal, clock, why_not, bool(on_disk))
+    planner = _Planner(subject, goal, clock, why_not, bool(on_disk), degree)
     with warnings.catch_warnings(action="ignore", category=ZeroJaxWarning):  # it is among the notes
         return planner.compare(getattr(fn, "__name__", "The step"))
 
@@ -90,13 +92,14 @@ _STORES = ("offload_optimizer", "offload_params")
 
 @dataclasses.dataclass
 class _Planner:
-    """`why_not` says why nothing is compiled, if nothing is."""
+    """`why_not` says why nothing is compiled, if so. `degree` is the asked tensor parallelism."""
 
     subject: Subject
     target: Target
     clock: Clock
     why_not: str | None
     on_disk: bool
+    degree: int
 
     @property
     def budget(self) -> int:
@@ -111,6 +114,11 @@ class _Planner:
                 rows[stage] = Row(stage, refused=str(error))
                 if len(rows) == 4:
                     raise
+        if self.degree > 1 and model_parts(next(iter(programs.values()))) == 1:
+            raise ConfigError(
+                f"tensor_parallel={self.degree}, but no weight is split over a model axis. "
+                f"Give them the axis {MODEL_AXIS!r}, as nn.with_partitioning does, or set it to 1."
+            )
         near = [x for x in programs.values() if memory.computed(x).peak < _HOPELESS * self.budget]
         lowered = [] if self.why_not else [x for x in near if x.lowered]
         with ThreadPoolExecutor() as pool:  # XLA lets go of the interpreter while it compiles

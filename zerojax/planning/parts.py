@@ -16,6 +16,13 @@ from zerojax.compiler.passes import gather, reduce, second_copy
 from zerojax.compiler.program import Program
 
 
+def model_parts(program: Program) -> int:
+    """Into how many parts the user's model parallelism splits a leaf, at most."""
+    splits = (item.value.model for item in program.analysis.inputs)
+    axes = ([name for entry in split for name in names_in(entry)] for split in splits)
+    return max(map(program.devices.size, axes), default=1)
+
+
 class _Split(NamedTuple):
     """Over the model axes. `dim` is None once it has been lost track of."""
 
