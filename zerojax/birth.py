@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 
 from zerojax import distributed
 from zerojax.compiler import annotations, tensor
-from zerojax.compiler.call import NUMBERS, Flattener, paths_of, spec_of
+from zerojax.compiler.call import NUMBERS, Flattener, Spec, paths_of, spec_of
 from zerojax.compiler.devices import for_user
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.flow import Flow
 from zerojax.compiler.graph import Graph, Op, Split, clone, prune
 from zerojax.compiler.layout import Devices, Layout, pad, trim
-from zerojax.compiler.staging import Stager
+from zerojax.compiler.staging import Staged, Stager
 from zerojax.disk.file import file_for
 from zerojax.disk.leaf import OnDisk
 from zerojax.options import Disk, Options, Store, require_store
@@ -66,7 +66,7 @@ class Birth:
         self._call = call = Flattener(make)(args, {})
         arrays = {i: spec_of(x) for i, x in enumerate(call.leaves) if type(x) not in NUMBERS}
         specs = {i: spec for i, spec in arrays.items() if spec}
-        self._staged = Stager.on(devices, make, call).settle(specs)
+        self._staged = _staged(Stager.on(devices, make, call), specs)
         self._find_splits()
         outputs = self._staged.graph.outputs
         self._layouts = [Layout.default(v.shape, devices, v.model) for v in outputs]
@@ -176,6 +176,27 @@ class Birth:
         )
         placed = leaf if on_mesh else place(leaf, layout)
         return stored(placed)
+
+
+def _staged(stager: Stager, specs: dict[int, Spec]) -> Staged:
+    """NNX shards a variable as it makes it, and fails on a name such as "layers" that is no axis.
+
+    Those names are left out here. The metadata is checked afterwards, when they can be told from
+    misspelt axes.
+    """
+    names: list[str] = []
+    while True:
+        try:
+            with annotations.unsplit(names):
+                return stager.settle(specs)
+        except annotations.UnknownAxisError as error:
+            if error.axis in names or "flax.nnx" not in sys.modules:
+                raise
+            names.append(error.axis)
+        except AssertionError:  # NNX takes a whole `NamedSharding` only under no mesh
+            if not stager.under_mesh:
+                raise
+            stager.under_mesh = False
 
 
 def _for_user(leaf: Any, layout: Layout) -> Any:

@@ -3,6 +3,7 @@
 Flax is only looked at once the user has imported it.
 """
 
+import contextlib
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -15,6 +16,16 @@ from zerojax.compiler.devices import Devices, names_in
 from zerojax.compiler.graph import Split
 from zerojax.errors import ConfigError
 from zerojax.padded import sharding_of
+
+
+class UnknownAxisError(ConfigError):
+    def __init__(self, who: str, axis: str, mesh: Any) -> None:
+        super().__init__(
+            f"{who} names the axis {axis!r}, which the mesh lacks. Use one of its axes "
+            f"{tuple(mesh.axis_names)}, map the name to one of them or to None with Flax's "
+            f"logical_axis_rules, or pass a mesh= that has {axis!r}, of size 1 if need be."
+        )
+        self.axis = axis
 
 
 def of_call(call: Call, devices: Devices, name: Callable[[int], str]) -> dict[int, Split]:
@@ -50,16 +61,17 @@ def of_boxes(
     known = {*devices.given.axis_names, *_stack_names(specs.values())}
     for i, spec in specs.items():
         for axis in (axis for entry in spec for axis in names_in(entry) if axis not in known):
-            raise unknown_axis(f"The metadata of {name(i)}", axis, devices.given)
+            raise UnknownAxisError(f"The metadata of {name(i)}", axis, devices.given)
     return {i: devices.model_part(spec, shapes[i]) for i, spec in specs.items()}
 
 
-def unknown_axis(who: str, axis: str, mesh: Any) -> ConfigError:
-    return ConfigError(
-        f"{who} names the axis {axis!r}, which the mesh lacks. Use one of its axes "
-        f"{tuple(mesh.axis_names)}, map the name to one of them or to None with Flax's "
-        f"logical_axis_rules, or pass a mesh= that has {axis!r}, of size 1 if need be."
-    )
+def unsplit(names: Collection[str]) -> contextlib.AbstractContextManager[Any]:
+    """Makes Flax take these names in its metadata for None."""
+    if not names:
+        return contextlib.nullcontext()
+    from flax.core import spmd
+
+    return spmd.logical_axis_rules((*spmd.get_logical_axis_rules(), *((n, None) for n in names)))
 
 
 def _stack_names(specs: Collection[Sequence[Any]]) -> set[str]:

@@ -167,7 +167,7 @@ class Devices:
         parts = NamedSharding(self.mesh, self.rows(0)).addressable_devices_indices_map(
             (self.count,)
         )
-        return self.count // len(set(parts.values()))
+        return self.count // len({rows.start for (rows,) in parts.values()})
 
     @functools.cached_property
     def nodes(self) -> list[int]:

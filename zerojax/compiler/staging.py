@@ -125,7 +125,8 @@ class Stager:
         self.under_mesh, self.types = before
         error = next((error for typed, error in errors if typed), errors[-1][1])
         if self.mesh and (axis := _UNKNOWN_AXIS.search(str(error))):
-            raise annotations.unknown_axis("A sharding in the model", axis[1], self.mesh) from error
+            who = "A sharding in the model"
+            raise annotations.UnknownAxisError(who, axis[1], self.mesh) from error
         raise error
 
     def _ways(self) -> Iterator[tuple[bool, dict[int, P] | None]]:
