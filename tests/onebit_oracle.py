@@ -15,7 +15,7 @@ def _signs(x, live):
 class Tensor:
     """The optimizer's state for one weight."""
 
-    def __init__(self, shape, workers, freeze_step, b1=0.9, b2=0.999, eps=1e-8, max_update=1.0):
+    def __init__(self, shape, workers, freeze_step, b1=0.9, b2=0.999, eps=1e-8, max_update=10.0):
         size = int(np.prod(shape))
         self.shape, self.freeze_step, self.count = shape, freeze_step, 0
         self.b1, self.b2, self.eps, self.limit = b1, b2, eps, max_update or np.inf

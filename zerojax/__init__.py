@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from zerojax.monitors import Monitor
     from zerojax.onebit import onebit_adam
     from zerojax.optimizers import fused_adam, fused_adamw, fused_lamb
+    from zerojax.planning.comparison import plan
     from zerojax.profiler import profile
     from zerojax.state import unshard
     from zerojax.step import wrap
@@ -33,6 +34,7 @@ _HOMES = {
     "load_config": "config",
     "load_safetensors": "checkpoint",
     "onebit_adam": "onebit",
+    "plan": "planning.comparison",
     "profile": "profiler",
     "schedules": "schedules",
     "unshard": "state",
@@ -58,6 +60,7 @@ __all__ = [
     "load_config",
     "load_safetensors",
     "onebit_adam",
+    "plan",
     "profile",
     "schedules",
     "unshard",

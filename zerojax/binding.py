@@ -25,7 +25,7 @@ from zerojax.errors import StepError
 from zerojax.feedback import ErrorFeedback
 from zerojax.options import Disk
 from zerojax.padded import Leaf, Padded, sharding_of
-from zerojax.state import as_leaf, is_placed, place, stored
+from zerojax.state import as_leaf, cast, is_placed, place, stored
 
 _aval = operator.attrgetter("aval")
 
@@ -204,7 +204,7 @@ class Binding:
     def run(
         self, call: Call, own: Sequence[Any], feedback: ErrorFeedback
     ) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The leaves of the result, and the step's own new state. `feedback` gets the new errors."""
+        """The leaves of the result, and the step's own new state. `feedback` gets its errors."""
         program = self.program
         executable = program.executable  # whatever can fail does so before anything is moved
         given = call.leaves + self._closure
@@ -306,7 +306,7 @@ def _place_state(leaf: Any, layout: Layout, dtype: Any) -> Any:
     if leaf.dtype != dtype:
         resident = layout.on_device
         leaf = leaf if is_placed(leaf, resident) else place(leaf, resident)
-        leaf = as_leaf(stored(leaf).astype(dtype), resident)
+        leaf = cast(leaf, dtype, resident)
     return leaf if is_placed(leaf, layout) else place(leaf, layout)
 
 

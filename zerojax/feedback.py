@@ -26,7 +26,7 @@ _ALL: "weakref.WeakSet[ErrorFeedback]" = weakref.WeakSet()
 class ErrorFeedback:
     """Holds a step's errors between its calls, by name."""
 
-    def __init__(self, _: Any = None) -> None:
+    def __init__(self) -> None:
         self._arrays: dict[str, jax.Array] = {}
         self._ready_for: Compression | None = None
         self._excused = False

@@ -23,7 +23,7 @@ def onebit_adam(
     mask: Any = None,
     *,
     freeze_step: Scalar = 100_000,
-    max_update: Scalar | None = 1.0,
+    max_update: Scalar | None = 10.0,
 ) -> optax.GradientTransformationExtraArgs:
     """AdamW without bias correction, which after a warm-up sends one bit for each weight.
 
@@ -39,7 +39,8 @@ def onebit_adam(
       mask: Which weights decay: a prefix tree of booleans, or a function that returns one.
       freeze_step: The number of updates in the warm-up. After it the second moment is frozen.
       max_update: After warm-up, the most that one update moves a weight, in learning rates and
-        before decay. None sets no limit, as in DeepSpeed.
+        before decay. Adam itself, with the default decays, stays under 7.3. None sets no limit,
+        as in DeepSpeed.
     """
     numbers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps}
     for name, value in (numbers | {"weight_decay": weight_decay}).items():
@@ -71,9 +72,9 @@ def onebit_adam(
                 continue
             if np.shape(grad) != np.shape(moments[0]):
                 raise StepError(
-                    f"grads{jax.tree_util.keystr(path)} has shape {np.shape(grad)}, but its moments "
-                    f"have {np.shape(moments[0])}. Initialise onebit_adam with the weights that it "
-                    "trains."
+                    f"grads{jax.tree_util.keystr(path)} has shape {np.shape(grad)}, but its "
+                    f"moments have {np.shape(moments[0])}. Initialise onebit_adam with the weights "
+                    "that it trains."
                 )
             results.append(onebit_p.bind(*settings, *map(jnp.asarray, (grad, *moments))))
         directions, mu, nu = (tree.unflatten([leaf[k] for leaf in results]) for k in range(3))

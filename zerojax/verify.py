@@ -107,17 +107,21 @@ def _plain(
     """The leaves of the result on one device. Only options that change the maths still apply."""
     options, staged = program.options, program.analysis.staged
     device = program.devices.mesh.devices.flat[0]
-    stager = Stager(fn, call, options.axis_name)
-    if options.precision or program.guard or options.axis_name:
+    alone = data_mesh([device])
+    stager = Stager.on(program.devices, fn, call, options.axis_name)
+    # A step that names the mesh's axes is traced under it, and the passes drop its constraints.
+    if options.precision or program.guard or options.axis_name or staged.under_mesh:
         kept = Options(stage=0, **{name: getattr(options, name) for name in _MATHS})
-        single = Program(analyse(stager, kept, 1), call, Devices.of(data_mesh([device])), kept)
-        return _run(single, call, own)
+        analysis = analyse(stager, kept, 1)
+        with jax.set_mesh(alone):
+            return _run(Program(analysis, call, Devices.of(alone), kept), call, own)
 
     def flat(*arrays: Any) -> list[Any]:
         leaves, _ = stager.run(dict(zip(staged.specs, arrays)))
         return [leaf if static is None else 0 for leaf, static in zip(leaves, staged.leaves)]
 
-    return jax.jit(flat)(*jax.device_put([call.leaves[i] for i in staged.specs], device))
+    with jax.set_mesh(None):
+        return jax.jit(flat)(*jax.device_put([call.leaves[i] for i in staged.specs], device))
 
 
 def _numbers(leaf: Any) -> np.ndarray:

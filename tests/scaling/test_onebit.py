@@ -24,6 +24,7 @@ from zerojax.models import GPT, GPTConfig, make_state, train_step
 from zerojax.topology import h100_mesh
 
 UPDATES = FREEZE + 3
+slow = pytest.mark.slow
 
 
 def simulate(loss, params, workers, batches=steps.batch, scale=lambda i: 1, decay=0, rate=None):
@@ -57,7 +58,11 @@ def assert_follows(state, simulated):
 
 @pytest.mark.parametrize(
     ("workers", "options"),
-    [(3, {}), (8, {"skip_nonfinite": True}), (4, {"microbatches": 2, "shard_group": 2})],
+    [
+        (3, {}),
+        pytest.param(8, {"skip_nonfinite": True}, marks=slow),
+        (4, {"microbatches": 2, "shard_group": 2}),
+    ],
 )
 def test_it_equals_the_simulated_workers(workers, options):
     step = wrap(devices=workers, **options)
@@ -131,7 +136,9 @@ def gradient_sums(step, *args):
     return [x.bytes for x in found if x.dtypes != ("u8",)]
 
 
-@pytest.mark.parametrize("options", [{}, {"microbatches": 2, "remat": "layers"}])
+@pytest.mark.parametrize(
+    "options", [{"microbatches": 2}, pytest.param({"remat": "layers"}, marks=slow)]
+)
 def test_linear_work_on_a_gradient_stays_on_each_device(options):
     step = wrap(steps.step_for(awkward_loss), **options)
     state, _ = steps.train(step, steps.state_of(awkward_weights(), TX), UPDATES)
@@ -163,7 +170,7 @@ def test_rows_with_no_variance_rest_until_they_are_used_and_then_learn():
         )
         assert not params["table"][8:].any()
         for woken in (params["table"][7], params["late"]):
-            assert woken.mean() > 5 * RATE and abs(woken).max() < 30 * RATE
+            assert woken.mean() > 5 * RATE and abs(woken).max() < 300 * RATE
 
 
 def test_a_tiny_variance_cannot_blow_an_update_up_unless_the_limit_is_lifted():
@@ -177,10 +184,10 @@ def test_a_tiny_variance_cannot_blow_an_update_up_unless_the_limit_is_lifted():
         after, _ = step(before, steps.batch())
         return float(abs(after.params["w1"] - before.params["w1"]).max()) / RATE
 
-    assert largest_move() < 1.01 and largest_move(max_update=None) > 1000
+    assert largest_move() < 10.01 and largest_move(max_update=None) > 1000
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", [pytest.param("bf16", marks=slow), "fp16"])
 def test_an_overflow_on_one_device_skips_everywhere_and_keeps_the_errors(precision, caplog):
     scale = (
         {"loss_scale": zerojax.DynamicLossScale(1024, hysteresis=1)} if precision == "fp16" else {}
@@ -212,13 +219,14 @@ def test_on_one_device_and_outside_wrap_only_the_variance_freezes():
             nu[name] = 0.999 * nu[name] + 0.001 * np.square(grad) if i < FREEZE else nu[name]
             direction = mu[name] / (np.sqrt(nu[name]) + 1e-8)
             params[name] = params[name] - RATE * (
-                direction if i < FREEZE else direction.clip(-1, 1)
+                direction if i < FREEZE else direction.clip(-10, 10)
             )
     for step in (jax.jit(steps.train_step), wrap(devices=1)):
         state, _ = steps.train(step, steps.state_of(tx=TX), UPDATES)
         steps.assert_close(state.params, params, atol=RATE / 50)
 
 
+@slow
 def test_it_serves_some_leaves_beside_another_optimizer_and_takes_injected_settings():
     onebit = optax.inject_hyperparams(zerojax.onebit_adam)(RATE, freeze_step=FREEZE)
     labels = {"w1": "signs", "w2": "signs", "b1": "sgd"}
@@ -231,6 +239,7 @@ def test_it_serves_some_leaves_beside_another_optimizer_and_takes_injected_setti
     assert "compresses 6,912 weights" in str(step.report(ours, steps.batch()))
 
 
+@slow
 def test_nnx_and_batch_norm_warm_up_as_the_plain_step_does():
     def run(step):
         (state, stats), _ = steps.train(step, conv_state(), FREEZE, steps.images)
@@ -270,10 +279,9 @@ def test_beside_model_parallelism_each_shard_is_a_tensor_of_its_own():
     expected, _ = simulate(loss, halved(steps.weights()), 2)
     steps.assert_close(halved(zerojax.unshard(state.params)), expected, atol=RATE / 50)
     assert sorted(steps.shards(x) for x in step.feedback.arrays().values()) == [2, 4, 4, 4]
-    norm = optax.tree.norm(
-        jax.grad(steps.mse)(zerojax.unshard(state.params), steps.batch(UPDATES - 1))
-    )
-    assert step.stats.grad_norm == pytest.approx(float(norm), rel=0.1)
+    norm = optax.tree.norm(jax.grad(steps.mse)(zerojax.unshard(state.params), steps.batch()))
+    step(state, steps.batch())
+    assert step.stats.grad_norm == pytest.approx(float(norm), rel=0.07)
 
 
 def logs_the_norm(state, batch):

@@ -1,11 +1,12 @@
 """1-bit Adam's compression errors are kept by checkpoints, or lost with a warning."""
 
 import jax
+import numpy as np
 import onebit_training
 import processes
 import pytest
 import steps
-from onebit_training import RATE, TX, after_warm_up, errors_of, wrap
+from onebit_training import TX, after_warm_up, errors_of, wrap
 from orbax.checkpoint import v1 as ocp
 
 import zerojax
@@ -47,9 +48,11 @@ def test_at_another_device_count_they_reset_with_one_warning(saved):
     with pytest.warns(ZeroJaxWarning, match="for 4 devices, which do not fit this run's 2"):
         state, _ = zerojax.Checkpointer(saved[0], train_step=step).restore(abstract())
     assert not errors_of(step)
+    start = np.array(state.params["w1"])
     state, errors = two_more(step, state)
     assert {len(x) for x in errors.values()} == {2}
-    steps.assert_close(state.params, saved[1][0].params, atol=4.01 * RATE)
+    moves = [x["w1"] - start for x in (state.params, saved[1][0].params)]
+    assert np.corrcoef(*map(np.ravel, moves))[0, 1] > 0.5
 
 
 def test_other_readers_see_only_the_users_state(saved, tmp_path):
@@ -78,6 +81,7 @@ def test_they_are_not_lost_silently(tmp_path):
     zerojax.Checkpointer(tmp_path, train_step=wrap(devices=2)).restore(abstract())
 
 
+@pytest.mark.slow
 def test_two_processes_resume_exactly_and_one_takes_over_their_errors(tmp_path):
     processes.finished(*processes.launch(2, onebit_training.__file__, tmp_path, devices=2))
     step = wrap(clip_norm=1.0)

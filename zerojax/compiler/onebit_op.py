@@ -6,7 +6,7 @@ nothing and only freezes the variance; `passes.onebit` gives it each device's ow
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -42,10 +42,16 @@ def momentum(settings: Settings, grad: jax.Array, mu: jax.Array) -> jax.Array:
     return settings.b1 * mu.astype(grad.dtype) + (1 - settings.b1) * grad
 
 
-def mean_where(x: jax.Array, chosen: jax.Array) -> jax.Array:
-    """Zero if none is chosen. What is not finite always counts, so that it cannot hide."""
-    total = jnp.where(chosen | ~jnp.isfinite(x), x, 0).sum()
-    return total / jnp.maximum(chosen.sum(dtype=x.dtype), 1)
+def means_where(
+    *pairs: tuple[jax.Array, jax.Array], shrink: Callable[[list[Any]], Sequence[Any]] = list
+) -> list[jax.Array]:
+    """Each array's mean where its mask is set, or zero. What is not finite counts anywhere.
+
+    `shrink` may do a part of the adding, for all the arrays at once.
+    """
+    terms = [(jnp.where(mask | ~jnp.isfinite(x), x, 0), mask.astype(x.dtype)) for x, mask in pairs]
+    sums = [x.sum() for x in shrink([x for pair in terms for x in pair])]
+    return [total / jnp.maximum(count, 1) for total, count in zip(sums[::2], sums[1::2])]
 
 
 def advance(
@@ -78,8 +84,8 @@ def advance(
 def _plain(*operands: jax.Array) -> tuple[jax.Array, ...]:
     settings, (given, mu, nu) = split(operands)
     grad = given.astype(jnp.promote_types(given.dtype, np.float32))
-    typical = mean_where(nu.astype(grad.dtype), nu > 0)
-    first = jnp.where(typical > 0, typical, mean_where(grad * grad, grad != 0))
+    typical, square = means_where((nu.astype(grad.dtype), nu > 0), (grad * grad, grad != 0))
+    first = jnp.where(typical > 0, typical, square)
     shared = momentum(settings, grad, mu)
     direction, *moments = advance(settings, grad, mu, nu, shared, grad != 0, first)
     return direction.astype(given.dtype), *moments

@@ -14,10 +14,11 @@ from zerojax.compiler import collectives, plan, xla
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.call import Call
 from zerojax.compiler.classify import Role
+from zerojax.compiler.devices import Devices, for_user
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.graph import Value
 from zerojax.compiler.homes import DiskHome
-from zerojax.compiler.layout import Devices, Layout, pad, trim
+from zerojax.compiler.layout import Layout, pad, trim
 from zerojax.compiler.passes import (
     accumulate,
     fuse,
@@ -171,7 +172,7 @@ class Program:
 
         jitted = jax.jit(
             zerojax_step,
-            out_shardings=[_shape(x, bool).sharding for x in self.results + own_layouts],
+            out_shardings=[for_user(_shape(x, bool).sharding) for x in self.results + own_layouts],
             donate_argnums=[i for i, value in enumerate(values) if value in donated],
             keep_unused=True,
             compiler_options=xla.compiler_options(devices, self.offload is not None) or None,

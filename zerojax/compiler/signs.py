@@ -19,7 +19,7 @@ from jax import lax
 
 from zerojax.compiler import onebit_op
 from zerojax.compiler.layout import pad
-from zerojax.compiler.onebit_op import Settings, mean_where
+from zerojax.compiler.onebit_op import Settings, means_where
 
 _SCALE_BYTES = 4
 _SHIFTS = np.arange(8, dtype=np.uint8)[:, None]
@@ -52,6 +52,16 @@ def _chunks(x: jax.Array, devices: int) -> jax.Array:
     return pad(x.reshape(-1), (devices * chunk_size(x.size, devices),)).reshape(devices, -1)
 
 
+def _add_rows(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """As one reduction. For one each, the CPU backend would first write out every array."""
+    zeros = (np.float32(0),) * len(arrays)
+    return lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(lax.add, a, b)), (0,))
+
+
+def _add_eighths(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    return _add_rows([_chunks(x, 8) for x in arrays])
+
+
 def _pack(bits: jax.Array, scale: jax.Array) -> jax.Array:
     """Rows of bits as rows of bytes. A byte's bits are an eighth of a row apart, to vectorise."""
     eighths = bits.reshape(len(bits), 8, -1).astype(np.uint8)
@@ -74,11 +84,10 @@ def _scales(rows: jax.Array) -> jax.Array:
 def _compress(settings: Settings, leaf: Leaf, devices: int) -> tuple[jax.Array, jax.Array]:
     """The worker's message to each server, and the mean variance of the weights that have one."""
     x, live = leaf.corrected(settings), leaf.nu > 0
-    typical = mean_where(leaf.nu.astype(x.dtype), live)
+    pairs = (leaf.nu.astype(x.dtype), live), (x * x, live), (leaf.grad**2, leaf.grad != 0)
+    typical, square, of_grad = means_where(*pairs, shrink=_add_eighths)
     # A leaf that is all at rest has no use for a scale, so it sends the size of its gradient.
-    square = jnp.where(
-        typical > 0, mean_where(x * x, live), mean_where(leaf.grad**2, leaf.grad != 0)
-    )
+    square = jnp.where(typical > 0, square, of_grad)
     return _pack(_chunks(jnp.where(live, x >= 0, x != 0), devices), jnp.sqrt(square)), typical
 
 
@@ -89,9 +98,10 @@ def _serve(
     """The server's answer, its new error, and the variance of weights that have just woken."""
     bits, values = _unpack(rows)
     live = lax.dynamic_index_in_dim(_chunks(nu, len(rows)), place, keepdims=False) > 0
-    mean = values.mean(0) + error
-    scale = jnp.sqrt(mean_where(mean * mean, live))
-    answer = jnp.where(live, mean >= 0, bits.any(0))
+    total, votes = _add_rows([values, bits.astype(values.dtype)])
+    mean = total / len(rows) + error
+    scale = jnp.sqrt(*means_where((mean * mean, live), shrink=_add_eighths))
+    answer = jnp.where(live, mean >= 0, votes > 0)
     error = jnp.where(live, mean - jnp.where(answer, scale, -scale), 0)
     first_variance = jnp.where(typical > 0, typical, _scales(rows).max() ** 2)
     return _pack(answer[None], scale)[0], error, first_variance
@@ -131,7 +141,7 @@ def exchange(
 def finish(
     settings: Settings, leaf: Leaf, sent: jax.Array, answered: jax.Array, first_variance: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """The direction, the new moments and the worker's error, from this leaf's part of `exchange`."""
+    """The direction, the new moments and the worker's error, from a leaf's part of `exchange`."""
 
     def whole(x: jax.Array) -> jax.Array:
         return x.reshape(-1)[: leaf.nu.size].reshape(leaf.nu.shape)

@@ -42,7 +42,7 @@ class Compression:
     """What the pass added.
 
     Attributes:
-      errors: The layout of each new input and output, in order, by a name that outlasts the program.
+      errors: The layout of each new input and output, in order, by a name that outlasts it.
       elements: How many weights are compressed.
       message_bytes: The size of each device's all-to-all after warm-up, and of the all-gather.
       schedules: The count of each optimizer, with its `freeze_step`, where both are plain.
@@ -64,7 +64,7 @@ class Compression:
     def __str__(self) -> str:
         return (
             f"1-bit Adam compresses {self.elements:,} weights. After warm-up an all-to-all and an "
-            f"all-gather of {format_bytes(self.message_bytes)} each run in place of their all-reduce."
+            f"all-gather of {format_bytes(self.message_bytes)} each replace their all-reduce."
         )
 
 
