@@ -23,6 +23,7 @@ _TRIPS = re.compile(r"known_trip_count\W+n\W+(\d+)")
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
 _NAME = re.compile(r"%?([\w.-]+) = ")
 _DONE = re.compile(r"-done\(%?([\w.-]+)\)")
+_KERNEL = re.compile(r" (?:fusion|custom-call)\(")
 _PRODUCT = re.compile(r' (?:dot|convolution)\(|custom_call_target="__cu(?:blas|dnn)')
 # Groups are listed, given as a reshaped and transposed range of ranks, or as axes of a mesh.
 _LISTED = re.compile(r"(?:replica_groups|source_target_pairs)=\{(\{\d[\d,{}]*\})\}")
@@ -46,6 +47,7 @@ class Collective:
       branch: Which branch of the nearest conditional around it holds it, if there is one.
       products_before: How many matrix products the schedule lists before it starts.
       products_beside: How many it lists from there until it is awaited. They hide its time.
+      kernels_beside: The same for GPU kernels of any kind.
     """
 
     kind: str
@@ -58,6 +60,7 @@ class Collective:
     branch: int | None = None
     products_before: int = 0
     products_beside: int = 0
+    kernels_beside: int = 0
 
 
 class Traffic(NamedTuple):
@@ -77,22 +80,27 @@ def collectives(text: str, devices: int, nodes: Sequence[int] | None = None) -> 
     node_of = np.zeros(devices, int) if nodes is None else np.asarray(nodes)
     entry, bodies = _computations(text)
     listed: list[Collective] = []
-    products = 0
+    products = kernels = 0
 
     def visit(name: str, times: int, branch: int | None) -> None:
-        nonlocal products
-        started: dict[str, range] = {}
+        nonlocal products, kernels
+        started: dict[str, tuple[range, int]] = {}
         for line in bodies.get(name, ()):
             first = len(listed)
+            kernels += bool(_KERNEL.search(line))
             if found := _COLLECTIVE.search(line):
                 collective = _describe(found, _groups(line, devices), node_of, times)
                 listed.append(
                     dataclasses.replace(collective, branch=branch, products_before=products)
                 )
             elif done := _DONE.search(line):
-                for i in started.pop(done[1], ()):
-                    beside = products - listed[i].products_before
-                    listed[i] = dataclasses.replace(listed[i], products_beside=beside)
+                awaited, earlier = started.pop(done[1], ((), 0))
+                for i in awaited:
+                    listed[i] = dataclasses.replace(
+                        listed[i],
+                        products_beside=products - listed[i].products_before,
+                        kernels_beside=kernels - earlier,
+                    )
             elif _PRODUCT.search(line):
                 products += 1
             else:
@@ -102,7 +110,7 @@ def collectives(text: str, devices: int, nodes: Sequence[int] | None = None) -> 
                 for index, callee in enumerate(_branches(line)):
                     visit(callee, times, index)
             if len(listed) > first and "-start(" in line and (own := _NAME.search(line)):
-                started[own[1]] = range(first, len(listed))
+                started[own[1]] = range(first, len(listed)), kernels
 
     visit(entry, 1, None)
     return listed

@@ -15,7 +15,7 @@ from jax import lax
 
 from zerojax.compiler import collectives
 from zerojax.compiler.analysis import HALF
-from zerojax.compiler.flow import Flow
+from zerojax.compiler.flow import Edge, Flow, Link
 from zerojax.compiler.graph import (
     BARRIER,
     CAST,
@@ -41,6 +41,7 @@ from zerojax.compiler.plan import Dims, Plan
 GATHER = "gather_weight"
 TIE = "tie"  # a barrier that only orders work, and that pruning must leave whole
 BUCKET_BYTES = 64 << 20
+_RECOMPUTED_WEIGHTS = 8  # about two layers, in units of their largest weight
 
 
 def apply(graph: Graph, plan: Plan, dims: Dims, compressor: Compressor | None = None) -> None:
@@ -62,15 +63,27 @@ def apply(graph: Graph, plan: Plan, dims: Dims, compressor: Compressor | None = 
     prune(graph)
 
 
+def sort_tied(graph: Graph) -> None:
+    """Puts a graph back in order once barriers have been added."""
+    if not sort(graph):
+        raise AssertionError("A barrier waits for one of its own results.")
+
+
 def _sharded(graph: Graph, plan: Plan) -> Collection[Value]:
     """The values that are made from sharded state, and not by work on the batch."""
     seeds = [value for value, layout in plan.layouts.items() if layout.dim is not None]
     flow = Flow(graph)
     if plan.options.stage:
         seeds += [op.outs[0] for op in flow.ops if op.name == REDUCE]
-    return flow.downstream(
-        seeds, lambda e: not e.dst.active and bool(e.dst.shape) and e.op.name != GATHER
-    )
+
+    def stays_sharded(edge: Edge) -> bool:
+        if edge.link is Link.SLICED and not plan.is_large(edge.dst) and not _is_step(edge.op):
+            return False  # a stack of small slices is gathered before its scan
+        if edge.link is None and any(value.active for value in edge.op.ins):
+            return False  # the step's own shard_map hands on the whole weight that it was given
+        return not edge.dst.active and bool(edge.dst.shape) and edge.op.name != GATHER
+
+    return flow.downstream(seeds, stays_sharded)
 
 
 def _is_step(op: Op) -> bool:
@@ -124,6 +137,25 @@ class _Bucket:
     whole: dict[Value, Value] = dataclasses.field(default_factory=dict)
 
 
+def _keep_for_backward(buckets: list[_Bucket]) -> None:
+    """What is gathered to recompute a layer stays whole for its backward pass, which comes next.
+
+    A checkpoint around many layers gathers them again instead, so that memory stays bounded.
+    """
+    sizes = [[value.nbytes for value in bucket.weights] for bucket in buckets]
+    recomputed: dict[Value, int] = {}
+    for i, bucket in enumerate(buckets):
+        for value in bucket.weights:
+            first = recomputed.pop(value, i)
+            between = [size for some in sizes[first + 1 : i] for size in some]
+            # Each of them is listed twice: for recomputation, and for backward.
+            if between and sum(between) <= 2 * _RECOMPUTED_WEIGHTS * max(*between, value.nbytes):
+                for passed in buckets[first + 1 : i]:
+                    passed.weights.append(value)
+        reads = {v for op in bucket.users if op.phase is Phase.RECOMPUTE for v in op.reads}
+        recomputed.update((value, i) for value in bucket.weights if value in reads)
+
+
 @dataclasses.dataclass
 class _Scheduler:
     gather: _Gatherer
@@ -168,6 +200,7 @@ class _Scheduler:
             buckets[-1].weights += [
                 v for v in dict.fromkeys(needed) if v not in buckets[-1].weights
             ]
+        _keep_for_backward(buckets)
         return buckets
 
     def schedule(self, graph: Graph, loop: Op | None = None) -> list[Op]:
@@ -205,7 +238,7 @@ class _Scheduler:
             for body in op.bodies:
                 edits.before(op, *self.schedule(body, op))
         edits.apply(graph)
-        sort(graph)
+        sort_tied(graph)
         return prologue
 
     def _release(

@@ -33,8 +33,11 @@ def apply(graph: Graph, plan: Plan, gradients: Collection[Value], scale: Value |
     gather.apply(graph, plan, dims, compressor)
     compressor.check()
     if plan.options.stage >= SHARDED_FROM[Role.GRADIENT]:
+        # Offloading streams an accumulator's sum, which a barrier would cut in two.
+        loops = [] if plan.options.offload_params else graph.ops
+        accumulating = [op.bodies[0] for op in loops if op.params.get("microbatches")]
         for body in graph.graphs():
-            order.reduce_promptly(body)
+            order.reduce_promptly(body, in_turn=True, accumulates=body in accumulating)
     _pin(graph, plan, dims, set(gradients))
     return dims
 

@@ -34,11 +34,14 @@ def apply(
 ) -> None:
     """`scale` is the loss scale, which fp16 gradients need on the wire as well."""
     repeated, options = _repeated(graph), plan.options
+    scanned = set(walk(op for op in graph.walk() if op.name == "scan"))
     sums = {
         op
         for op in graph.walk()
         if not op.bodies and rows.kind(op, plan.devices.count) is rows.Kind.SUM
-        if op in repeated or plan.is_large(op.outs[0])
+        if op in repeated
+        or plan.is_large(op.outs[0])
+        or (op in scanned and op.phase is Phase.BACKWARD)
     }
     partial = partials.find(graph, sums, _follower(plan, repeated, options.stage < 2))
     # An offloaded accumulator has its weight's shape, with no room for a part from each group.
@@ -71,9 +74,11 @@ def _follower(plan: Plan, repeated: set[Op], accumulates: bool) -> partials.Foll
         if op in repeated and (accumulates or not plan.is_large(out)):
             whole = [value for value in op.ins if plan.is_large(value) and value.size != out.size]
             return bool(op.bodies) or (op.name != "dot_general" and not whole and _no_larger(op))
-        if op.name == "scan":  # a weight that all iterations share, as in a recurrent layer
-            carried = op.outs.index(out) < op.params["carries"]
-            return carried and not op.params.get("microbatches")
+        if op.name == "scan":
+            # A weight that all iterations share, and stacks of biases, go once, after the loop.
+            index = op.outs.index(out)
+            once = index < op.params["carries"] or not plan.is_large(op.bodies[0].outputs[index])
+            return once and not op.params.get("microbatches")
         cheap = op.name in partials.REARRANGING or op.name in ("add", "add_any")
         return cheap and op.phase is Phase.BACKWARD
 
@@ -191,20 +196,31 @@ class _Rewriter:
         dim = self.dims[total] if options.stage else None
         bits = self.compressor.gradient() if self.compressor and is_gradient else None
         across = dim is None or op not in self.in_groups
-        how = {"model": total.model, "bits": bits, "within": not self.of_groups, "across": across}
+        send = functools.partial(
+            collectives.reduce,
+            devices=devices,
+            dim=dim,
+            model=total.model,
+            bits=bits,
+            within=not self.of_groups,
+            across=across,
+        )
 
-        def send(x: jax.Array, *scale: Any) -> jax.Array:
-            x = x * scale[0] if scale else x
-            x = x if bits else x.astype(dtype)
-            return collectives.reduce(x, devices=devices, dim=dim, **how).astype(dtype)
+        def narrow(x: jax.Array, *scale: Any) -> jax.Array:
+            return (x * scale[0] if scale else x).astype(dtype)
+
+        def widen(x: jax.Array, scale: jax.Array) -> jax.Array:
+            return x.astype(scale.dtype) / scale
 
         result = total if across else total.like((devices.groups, *total.shape))
-        received = result.like(dtype=dtype)
-        ops = [op.beside(REDUCE, send, [parts, *scale], [received]), cast(op, received, result)]
-        if scale:
-            ops[1] = op.beside(
-                "unscale", lambda x, s: x.astype(s.dtype) / s, [received, *scale], [result]
-            )
+        sent, received = parts.like(dtype=dtype), result.like(dtype=dtype)
+        ops = [
+            op.beside("on_parts", narrow, [parts, *scale], [sent]),
+            op.beside(REDUCE, send, [sent], [received]),
+            op.beside("unscale", widen, [received, *scale], [result])
+            if scale
+            else cast(op, received, result),
+        ]
         if not across:
             ops.append(op.beside(_GROUPS, lambda x: x.sum(0), [result], [total]))
         return ops
