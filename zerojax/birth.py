@@ -14,7 +14,7 @@ from zerojax.compiler.call import NUMBERS, Flattener, Spec, paths_of, spec_of
 from zerojax.compiler.devices import for_user
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.flow import Flow
-from zerojax.compiler.graph import Graph, Op, Split, clone, prune
+from zerojax.compiler.graph import Graph, Op, Split, Value, clone, prune
 from zerojax.compiler.layout import Devices, Layout, pad, trim
 from zerojax.compiler.staging import Staged, Stager
 from zerojax.disk.file import file_for
@@ -68,8 +68,22 @@ class Birth:
         specs = {i: spec for i, spec in arrays.items() if spec}
         self._staged = _staged(Stager.on(devices, make, call), specs)
         self._find_splits()
-        outputs = self._staged.graph.outputs
-        self._layouts = [Layout.default(v.shape, devices, v.model) for v in outputs]
+        self._layouts = self._choose_layouts()
+
+    def _choose_layouts(self) -> list[Layout]:
+        """A leaf that only the step may split goes over all devices, or it could be left whole."""
+        outputs, devices = self._staged.graph.outputs, self._devices
+        split = {value.shape for value in outputs if value.model}
+
+        def is_open(value: Value) -> bool:
+            if value.model or self._staged.types or value.size < Options.min_shard_size:
+                return False
+            return bool(devices.model_axes) and (not split or value.shape in split)
+
+        return [
+            Layout.default(value.shape, devices.flat if is_open(value) else devices, value.model)
+            for value in outputs
+        ]
 
     def _find_splits(self) -> None:
         """Sets `model` on the state, from its types, its constraints and its boxes, in turn."""
@@ -169,7 +183,8 @@ class Birth:
 
     def _argument(self, leaf: Any, model: Split) -> Any:
         """Pretrained weights, say, go straight to shards too."""
-        layout = Layout.default(leaf.shape, self._devices, model)
+        devices = self._devices.flat if self._devices.model_axes and not model else self._devices
+        layout = Layout.default(leaf.shape, devices, model)
         data = stored(leaf)
         on_mesh = isinstance(data, jax.Array) and (
             getattr(data.sharding, "mesh", None) == layout.sharding.mesh

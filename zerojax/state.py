@@ -18,6 +18,9 @@ from zerojax.errors import StepError
 from zerojax.options import Disk
 from zerojax.padded import Leaf, Padded
 
+# `jax.device_put` reshards by way of the host. From this size on, a compilation is cheaper.
+_MOVE_BYTES = 64 << 20
+
 
 def unshard(tree: Any) -> Any:
     """`tree` with NumPy arrays of the user's own shapes as leaves.
@@ -90,10 +93,11 @@ def place(leaf: Any, layout: Layout) -> Any:
             return _move(data, layout)
         [leaf] = distributed.from_first_process([leaf])
         return from_host(leaf, layout)
-    if isinstance(leaf, Leaf) or layout.is_padded:
-        data = stored(leaf)
-        if isinstance(data, jax.Array) and data.sharding.device_set == sharding.device_set:
-            return _move(data, layout)
+    data, padded = stored(leaf), isinstance(leaf, Leaf) or layout.is_padded
+    on_devices = isinstance(data, jax.Array) and data.sharding.device_set == sharding.device_set
+    if on_devices and (padded or (data.nbytes >= _MOVE_BYTES and len(sharding.device_set) > 1)):
+        return _move(data, layout)
+    if padded:
         return from_host(np.asarray(leaf), layout)
     return jax.device_put(leaf, for_user(sharding), may_alias=False)
 
@@ -135,7 +139,8 @@ def _move(data: jax.Array, layout: Layout) -> Any:
 def cast(leaf: Any, dtype: Any, layout: Layout) -> Any:
     """A leaf that lives as `layout` says, in another dtype, whatever mesh the user has set."""
     data = stored(leaf)
-    with jax.set_mesh(getattr(data.sharding, "mesh", layout.sharding.mesh)):
+    mesh: Any = getattr(data.sharding, "mesh", layout.sharding.mesh)
+    with jax.set_mesh(mesh):
         return as_leaf(data.astype(dtype), layout)
 
 

@@ -164,10 +164,14 @@ class Devices:
         """
         if self.processes == 1:
             return 1
-        parts = NamedSharding(self.mesh, self.rows(0)).addressable_devices_indices_map(
-            (self.count,)
-        )
+        sharding = NamedSharding(self.mesh, self.rows(0))
+        parts: Any = sharding.addressable_devices_indices_map((self.count,))
         return self.count // len({rows.start for (rows,) in parts.values()})
+
+    @functools.cached_property
+    def flat(self) -> "Devices":
+        """The same devices on one data axis, for state whose split is not known yet."""
+        return Devices.of(topology.data_mesh(list(self.mesh.devices.flat)))
 
     @functools.cached_property
     def nodes(self) -> list[int]:
@@ -270,13 +274,14 @@ def _cut(
     mesh: Any, axes: tuple[str, ...], size: int, unit: str
 ) -> tuple[Any, tuple[str, ...], tuple[str, ...]]:
     """The mesh in which the last of `axes` hold `size` devices; `axes` in it; and those last."""
-    for i, name in enumerate(axes):
-        behind = math.prod(mesh.shape[later] for later in axes[i + 1 :])
-        if size == behind * mesh.shape[name]:
-            return mesh, axes, axes[i:]
-        if size > behind or i == len(axes) - 1:
-            break
-    name, inner = axes[i], size // behind
+    i, inner = len(axes) - 1, size
+    while i and inner >= mesh.shape[axes[i]]:
+        i, inner = i - 1, inner // mesh.shape[axes[i]]
+    name = axes[i]
+    if inner == mesh.shape[name]:
+        return mesh, axes, axes[i:]
+    if inner == 1 and axes[i + 1 :]:
+        return mesh, axes, axes[i + 1 :]
     halves = (f"{name}_{unit}s", f"{name}_in_{unit}")
     at, names, sizes = mesh.axis_names.index(name), list(mesh.axis_names), list(mesh.axis_sizes)
     names[at : at + 1], sizes[at : at + 1] = halves, (sizes[at] // inner, inner)
