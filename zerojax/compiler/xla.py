@@ -20,7 +20,13 @@ def compiler_options(devices: Devices, offloads: bool = False) -> dict[str, Any]
     if offloads:
         # It counts temporaries on the host as the device's, and takes minutes to save nothing.
         options["xla_disable_hlo_passes"] = "rematerialization"
-    for collective in ("all_gather", "reduce_scatter", "all_reduce"):
-        # Merged any further, the first layer would wait for the weights of the last.
-        options[f"xla_gpu_{collective}_combine_threshold_bytes"] = BUCKET_BYTES
+    else:  # offload relies on the usual order to bound its memory
+        # By default one collective is in flight, and starts as late as a cost model allows: a
+        # reduction then finds the products taken by a gather. Our barriers bound an early start.
+        options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 4
+        options["xla_gpu_experimental_collective_start_as_early_as_possible"] = True
+    # Merged any further, the first layer would wait for the weights of the last. XLA counts the
+    # bytes of results, which for a reduce-scatter are shards.
+    for name, parts in (("all_gather", 1), ("all_reduce", 1), ("reduce_scatter", devices.shards)):
+        options[f"xla_gpu_{name}_combine_threshold_bytes"] = BUCKET_BYTES // parts
     return options

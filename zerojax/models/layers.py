@@ -103,7 +103,7 @@ class Table(nn.Module):
     axis: str | None = None
 
     def setup(self) -> None:
-        init = nn.initializers.normal(INITIAL_STD)
+        init: Any = nn.initializers.normal(INITIAL_STD)
         init = nn.with_partitioning(init, (self.axis, None)) if self.axis else init
         self.embedding = self.param("embedding", init, (self.rows, self.width))
 
