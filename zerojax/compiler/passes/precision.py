@@ -61,6 +61,8 @@ def apply(analysis: Analysis, dtype: np.dtype, scale: Value | None) -> None:
     caster.edits.apply(graph)
     prune(graph)
     _sum_the_halves(graph, dtype)
+    if any(weight.model for weight in weights):
+        _add_the_halves(graph, dtype)
     _narrow_stacks(graph, dtype)
     prune(graph)
 
@@ -223,6 +225,21 @@ def _sum_the_halves(graph: Graph, dtype: np.dtype) -> None:
     edits.apply(graph)
     for body in graph.graphs():
         sort(body)
+
+
+def _add_the_halves(graph: Graph, dtype: np.dtype) -> None:
+    """Adds the cotangents from two branches, such as a gated MLP's, before widening them.
+
+    Under tensor parallelism XLA all-reduces such a sum once, in the dtype in which it is made.
+    """
+    flow, edits = Flow(graph), Edits()
+    for op in flow.ops:
+        if op.name == "add_any" and op.outs[0].active and op.outs[0].dtype == _F32:
+            casts = [x for value in op.ins if (x := flow.producer(value)) and x.name == CAST]
+            if [x.ins[0].dtype for x in casts] == [dtype, dtype]:
+                op.ins, out = [x.ins[0] for x in casts], op.outs[0]
+                edits.after(op, cast(op, redefine(op, out, dtype), out))
+    edits.apply(graph)
 
 
 def _narrow_stacks(graph: Graph, dtype: np.dtype) -> None:
