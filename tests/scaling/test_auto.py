@@ -149,12 +149,14 @@ def test_later_signatures_leave_the_state_where_it_is(monkeypatch):
     def either(state, batch, train):
         return steps.train_step(state, batch) if train else steps.mse(state.params, batch)
 
-    step = auto(either, peak(count=64, stage=3))
-    state, _ = step(steps.state_of(), rows(64)(), True)
+    budget = peak(count=4, stage=0)
+    step, alone = auto(either, budget), auto(either, budget)
+    state, _ = step(steps.state_of(), rows(256)(), True)
     stage = step.options.stage
-    assert stage > 0  # a batch of 4 rows alone would get stage 0, or another
+    alone.lower(steps.state_of(), rows(4)(), True)
+    assert alone.options.stage < stage
     monkeypatch.setattr(binding, "place", None)
-    for count in (4, 64, 4):
+    for count in (4, 256, 4):
         state, _ = step(state, rows(count)(), True)
         assert step(state, rows(8)(), False) > 0
         assert step.options.stage == stage
@@ -169,6 +171,15 @@ def test_state_only_ever_moves_to_a_leaner_layout():
         stages.append((step.options.stage, steps.shards(state.opt_state[0].trace["w1"])))
     assert stages[0] == (0, 1) and stages[1] == stages[2] == stages[3] != stages[0]
     steps.assert_close(state, plain)
+
+
+def test_an_evaluation_counts_the_state_that_it_does_not_read():
+    def evaluate(state, batch):
+        return steps.mse(state.params, batch)
+
+    state, _ = steps.wrap(steps.train_step, stage=0)(steps.state_of(), steps.batch())
+    needed = steps.wrap(evaluate, stage=0).report(state, rows(1024)()).peak_bytes
+    assert auto(evaluate, needed).report(state, rows(1024)()).peak_bytes <= needed - 27_000
 
 
 def test_a_config_that_fixes_the_microbatch_size_is_followed():

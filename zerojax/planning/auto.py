@@ -106,7 +106,8 @@ def advice(subject: Subject, failed: Program | None) -> str:
     except NothingFits as error:
         return " ".join([*lines, str(error)])
     lines.append(
-        f"By estimate, {found.candidate} would fit, in {format_bytes(found.memory.peak)} of "
-        f"{format_bytes(limit)}. With stage='auto' the step chooses such options itself."
+        f"By estimate, {found.candidate} would fit, in {format_bytes(found.memory.peak)}. With "
+        f"stage='auto' and memory_budget='{format_bytes(limit)}' the step chooses such options "
+        "itself."
     )
     return " ".join(lines)

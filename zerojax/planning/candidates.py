@@ -5,6 +5,8 @@ import dataclasses
 import warnings
 from typing import Any
 
+from jax.sharding import NamedSharding
+
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.call import Call
 from zerojax.compiler.classify import Role
@@ -16,9 +18,11 @@ from zerojax.compiler.program import Program
 from zerojax.compiler.staging import Staged
 from zerojax.errors import ZeroJaxError, ZeroJaxWarning
 from zerojax.options import Options
+from zerojax.padded import sharding_of
 from zerojax.planning import memory
 from zerojax.planning.memory import Memory
 
+_MOST_MICROBATCHES = 4096
 _EDITED = (Analysis, Staged, Input, Graph, Op, Value)
 
 
@@ -56,9 +60,19 @@ class Subject:
         """The memory under these options, or why the step cannot have them."""
         try:
             with warnings.catch_warnings(action="ignore", category=ZeroJaxWarning):
-                return memory.computed(self.program(**changes))
+                program = self.program(**changes)
         except ZeroJaxError as error:
             return error
+        return self.with_idle(memory.computed(program), program)
+
+    def with_idle(self, need: Memory, program: Program) -> Memory:
+        """Adds the state that is on the devices but is not read, as an evaluation's moments are."""
+        layouts, fed, idle = program.plan.layouts, set(program.fed), 0
+        for item in program.analysis.inputs:
+            leaf = None if item.leaf is None or item in fed else self.call.leaves[item.leaf]
+            if isinstance(sharding_of(leaf), NamedSharding) and not layouts[item.value].store:
+                idle += layouts[item.value].size_per_device * item.value.dtype.itemsize
+        return dataclasses.replace(need, state=need.state + idle)
 
     def microbatch_counts(self) -> list[int]:
         """Those that divide each device's rows, unless splitting would change random draws."""
@@ -70,7 +84,11 @@ class Subject:
         if fresh or analysis.obstacle or not analysis.rows:
             return [1]
         rows = max(1, analysis.rows // self.devices.count)
-        return [count for count in range(1, min(rows, 1024) + 1) if rows % count == 0]
+        counts = [max(n for n in range(1, min(rows, _MOST_MICROBATCHES) + 1) if rows % n == 0)]
+        for count in range(counts[0] - 1, 0, -1):
+            if rows % count == 0 and 1.3 * count <= counts[-1]:  # closer ones save too little
+                counts.append(count)
+        return counts[::-1]
 
     def least_state(self, stage: int, offload_optimizer: Any, offload_params: Any) -> float:
         """A bound from the roles alone, which rules options out without running any pass."""

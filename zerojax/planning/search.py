@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from jax.sharding import AbstractMesh
 
 from zerojax import hardware
+from zerojax.compiler import onebit_op
 from zerojax.compiler.devices import Devices
 from zerojax.compiler.program import Program
 from zerojax.errors import ConfigError, StepError, ZeroJaxError, is_out_of_memory
@@ -23,10 +24,12 @@ from zerojax.planning.memory import Memory
 from zerojax.planning.timing import Clock
 from zerojax.units import format_bytes, format_keywords
 
-# What estimated temporaries are multiplied by, after each compilation that did not fit. Hopeful at
+# What estimated temporaries are multiplied by, after each compilation. Hopeful at
 # first, since a wrong guess then costs one compilation and not the speed of the whole run.
 _CAUTION = (0.7, 0.9, 0.95, 1.0, 1.1, 1.3)
 _LAST_RESORTS = 3
+_HEAVY = ("offload_params", "saved_activations")
+_SLACK = 0.9  # a higher stage has smaller gradients, but holds gathered weights
 
 
 class Candidate(NamedTuple):
@@ -45,6 +48,21 @@ class Candidate(NamedTuple):
     def holds_no_more_than(self, other: "Candidate") -> bool:
         offloads = all(mine or not theirs for mine, theirs in zip(self[1:3], other[1:3]))
         return offloads and self.stage >= other.stage
+
+    def saves_as_much_as(self, other: "Candidate") -> bool:
+        """Of the temporaries of one micro-batch."""
+        return (
+            self.stage >= other.stage
+            and (self.remat == other.remat or not other.remat)
+            and other.saved_activations in (self.saved_activations, "device")
+            and bool(self.offload_params or not other.offload_params)
+        )
+
+    @property
+    def offloads(self) -> int:
+        """Over 1, more than the update waits for the host."""
+        heavy = bool(self.offload_params) + (self.saved_activations == "host")
+        return bool(self.offload_optimizer) + 2 * heavy
 
     def changed(self) -> dict[str, Any]:
         """As keywords of `wrap`, without those that are its defaults."""
@@ -97,6 +115,7 @@ class Search:
         # With these, a count that we chose would change the result. Without, it is refused.
         self._fixed = {"microbatch_statistics": False} if free else {}
         self._estimates: dict[Candidate, Memory | ZeroJaxError] = {}
+        self._refused_counts: set[int] = set()
         self._measured: dict[Candidate, Memory] = {}
         seconds = {}
         for candidate in self._all():
@@ -105,7 +124,7 @@ class Search:
             except ConfigError:  # an option of the user's needs a higher stage
                 continue
             seconds[candidate] = timer.seconds(options)
-        self._ranked = sorted(seconds, key=seconds.__getitem__)
+        self._ranked = sorted(seconds, key=lambda c: (c.offloads // 2, seconds[c]))
 
     def _all(self) -> Iterable[Candidate]:
         options, given, devices = self.subject.options, self.subject.given, self.subject.devices
@@ -118,7 +137,7 @@ class Search:
             return (current, other) if allowed and name not in given else (current,)
 
         for values in itertools.product(
-            range(4),
+            (0,) if onebit_op.is_in(self.subject.analysis.graph) else range(4),
             choices("offload_optimizer", "host", offloads),
             choices("offload_params", "host", offloads),
             choices("remat", "layers", trains),
@@ -126,8 +145,9 @@ class Search:
             self._counts,
         ):
             found = Candidate(*values)
-            ours = found.offload_params and not given & {"offload_params", "offload_optimizer"}
-            if not (ours and not found.offload_optimizer):
+            # The optimizer's state goes first: only the update waits for it.
+            ours = any(getattr(found, name) != getattr(options, name) for name in _HEAVY)
+            if found.offload_optimizer or not ours or "offload_optimizer" in given:
                 yield found
 
     def run(self, current: Candidate | None = None) -> Found:
@@ -142,76 +162,60 @@ class Search:
         raise self._failure(pool)
 
     def _first_to_fit(self, pool: Sequence[Candidate]) -> Found | None:
+        best = None
         for caution in _CAUTION if self.compiles else (1.0,):
-            candidate = self._next(pool, caution)
+            candidate = next((c for c in pool if self._is_promising(c, caution)), None)
             if candidate is None:
                 break
             if self._fits((found := self._measure(candidate)).memory):
-                return found
-        for candidate in self._last_resorts(pool):
-            if candidate not in self._measured and self._fits(
-                (found := self._measure(candidate)).memory
-            ):
-                return found
-        return None
+                # With the estimates corrected, a faster one may now look as if it fits.
+                best, pool = found, pool[: pool.index(candidate)]
+        untried = () if best else (c for c in self._last_resorts(pool) if c not in self._measured)
+        return best or next((x for x in map(self._measure, untried) if self._fits(x.memory)), None)
 
-    def _next(self, pool: Sequence[Candidate], caution: float) -> Candidate | None:
-        """The fastest that has not been tried, and is expected to fit."""
-
-        def expected(candidate: Candidate) -> bool:
-            if self.subject.least_state(*candidate[:3]) > self.budget:
+    def _is_promising(self, candidate: Candidate, caution: float) -> bool:
+        if candidate in self._measured or candidate.microbatches in self._refused_counts:
+            return False
+        scale = caution * self._correction(candidate)
+        state = self.subject.least_state(*candidate[:3])
+        # Each estimate runs the passes. So once one has missed, leaner ones answer for many.
+        for probe in (*self._probes(candidate), candidate) if self._estimates else (candidate,):
+            if state + scale * self._least_temporary(candidate) > self.budget:
                 return False
-            found = self._expected(candidate, caution)
-            return found is not None and self._fits(found)
+            if probe.microbatches not in self._refused_counts:
+                self._estimate(probe)
+        found = self._estimate(candidate)
+        return bool(found) and self._fits(
+            dataclasses.replace(found, temporary=round(scale * found.temporary))
+        )
 
-        members, missed = set(pool), False
-        for candidate in pool:
-            if candidate in self._measured:
-                continue
-            # Each estimate runs the passes, so one of the leanest answers for many.
-            lean = (
-                [c for c in self._leanest(candidate, members) if self._estimate(c)]
-                if missed
-                else []
-            )
-            hopeful = not lean or any(map(expected, lean))
-            if hopeful and expected(candidate) and self._estimate(candidate):
-                return candidate
-            missed = bool(self._estimates)
-        return None
+    def _probes(self, candidate: Candidate) -> list[Candidate]:
+        """One with little but its activations, and one with little but its gradients."""
+        if candidate in self._estimates:
+            return []
+        count = self._counts[-1] if candidate.microbatches > 1 else 1
+        lean = candidate._replace(microbatches=count)
+        if not candidate.offload_params:
+            lean = lean._replace(offload_optimizer=self.subject.options.offload_optimizer)
+        return [lean._replace(stage=3), lean._replace(remat=candidate.remat or "layers")]
 
-    def _leanest(self, like: Candidate, members: set[Candidate]) -> list[Candidate]:
-        """With its offloading, and all else as far as it goes. One pass needs no accumulator."""
-        for stage, remat in itertools.product((3, like.stage), ("layers", like.remat)):
-            ends = dict.fromkeys((self._counts[-1], self._counts[0]))
-            lean = [like._replace(stage=stage, remat=remat, microbatches=count) for count in ends]
-            if lean[0] in members:
-                return lean
-        return []
+    def _least_temporary(self, candidate: Candidate) -> float:
+        """A bound, from the estimates of those that save at least all that the candidate does."""
+        least, count = 0.0, candidate.microbatches
+        for other, found in self._estimates.items():
+            accumulates = other.microbatches > 1 and count == 1
+            if isinstance(found, Memory) and other.saves_as_much_as(candidate) and not accumulates:
+                least = max(least, found.temporary * min(1, other.microbatches / count))
+        return _SLACK * least
 
     def _estimate(self, candidate: Candidate) -> Memory | None:
         if candidate not in self._estimates:
             self._estimates[candidate] = self.subject.estimate(**candidate._asdict(), **self._fixed)
+            whole = candidate._replace(microbatches=1)
+            if isinstance(self._estimates[candidate], ZeroJaxError) and self._estimate(whole):
+                self._refused_counts.add(candidate.microbatches)
         found = self._estimates[candidate]
         return found if isinstance(found, Memory) else None
-
-    def _interpolated(self, candidate: Candidate) -> Memory | None:
-        """From two micro-batches on, the temporaries are a + b / count."""
-        counts, count = self._counts, candidate.microbatches
-        if count not in counts[2:-1] or candidate in self._estimates:
-            return self._estimate(candidate)
-        low, high = (self._estimate(candidate._replace(microbatches=counts[i])) for i in (1, -1))
-        if low is None or high is None:
-            return low and self._estimate(candidate)
-        share = (1 / count - 1 / counts[-1]) / (1 / counts[1] - 1 / counts[-1])
-        temporary = high.temporary + share * (low.temporary - high.temporary)
-        return dataclasses.replace(high, temporary=round(temporary))
-
-    def _expected(self, candidate: Candidate, caution: float = 1.0) -> Memory | None:
-        if (found := self._interpolated(candidate)) is None:
-            return None
-        scale = caution * self._correction(candidate)
-        return dataclasses.replace(found, temporary=round(found.temporary * scale))
 
     def _correction(self, candidate: Candidate) -> float:
         """How far off the estimate was for the most similar candidate that has been compiled."""
@@ -234,7 +238,7 @@ class Search:
         found, program = estimate, self.subject.program(**candidate._asdict(), **self._fixed)
         if self.compiles:
             try:
-                found = memory.compiled(program)
+                found = self.subject.with_idle(memory.compiled(program), program)
             except (RuntimeError, ValueError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -246,16 +250,20 @@ class Search:
     def _last_resorts(self, pool: Sequence[Candidate]) -> list[Candidate]:
         """They do not depend on the budget, so one that an error names will be tried again."""
         ends = (self._counts[0], self._counts[-1])
-        sizes: dict[Candidate, int] = {}
-        for stage in (3, 2, 1, 0):
-            same = [c for c in pool if c.stage == stage and c.microbatches in ends]
-            for remat in sorted({c.remat for c in same}, key=lambda x: x is None):
-                for candidate in (c for c in same if c.remat == remat):
-                    found = self._estimate(candidate)
-                    if found and self._fits(Memory(0, 0, found.offloaded)):
-                        sizes[candidate] = found.peak
-                if sizes:
-                    return sorted(sizes, key=sizes.__getitem__)[:_LAST_RESORTS]
+        for stage, remat in itertools.product((3, 2, 1, 0), ("layers", "dots", None)):
+            same = [
+                c for c in pool if (c.stage, c.remat) == (stage, remat) and c.microbatches in ends
+            ]
+            tiers = [c.offloads for c in same]
+            outer = (c for c in same if c.offloads in (min(tiers), max(tiers)))
+            sizes = {
+                candidate: found.peak
+                for candidate in outer
+                if (found := self._estimate(candidate))
+                and self._fits(Memory(0, 0, found.offloaded))
+            }
+            if sizes:
+                return sorted(sizes, key=sizes.__getitem__)[:_LAST_RESORTS]
         return []
 
     def _failure(self, pool: Sequence[Candidate]) -> ZeroJaxError:
@@ -287,7 +295,9 @@ class Search:
             wider = mesh.update(axis_sizes=(factor * mesh.axis_sizes[0], *mesh.axis_sizes[1:]))
             passes = math.gcd(best.microbatches, rows // count)
             changes = best._replace(microbatches=passes)._asdict() | self._fixed
-            found = dataclasses.replace(subject, devices=Devices.of(wider)).estimate(**changes)
+            found = dataclasses.replace(
+                subject, devices=Devices.of(wider, subject.options)
+            ).estimate(**changes)
             if isinstance(found, ZeroJaxError):
                 return None
             if found.state + found.temporary * max(1, self._correction(best)) <= self.budget:
