@@ -94,3 +94,19 @@ def test_backward_reads_the_quantized_weights_that_forward_used():
 def test_other_shapes_of_step(case):
     step = steps.wrap(case().step, stage=3, gather_group=2)
     steps.assert_close(case().run(step), steps.expected(case))
+
+
+@pytest.mark.parametrize(("loss", "make"), [(unrolled_loss, listed), (steps.scanned_loss, stack)])
+def test_recomputation_and_backward_share_one_gather(loss, make):
+    def thrice(x, params):
+        for w in params["w"]:
+            x, _ = steps.layer(x, {"w": w, "b": params["b"]})
+        return x, None
+
+    def make_state():
+        copies = jax.tree.map_with_path(lambda p, x: [x] * 3 if p[-1].key == "w" else x, make())
+        return steps.state_of(jax.tree.map(jnp.array, copies))
+
+    plain = steps.step_for(functools.partial(loss, layer=jax.checkpoint(thrice)))
+    step, _ = steps.check(plain, make_state, stage=3)
+    assert gathers(step, make_state())[0] <= (2 * 3 * LAYERS + 2) * 4 * steps.WIDTH**2

@@ -51,3 +51,30 @@ def test_a_permute_sends_to_its_targets():
     assert traffic(f"f32[200]{{0}} collective-permute(%p), {pairs}") == (300, 100)
     start = "(f32[200]{0}, f32[200]{0}, u32[], u32[]) collective-permute-start(%p)"
     assert traffic(f"{start}, {pairs}") == (300, 100)
+
+
+def test_loops_branches_and_the_schedule_are_read():
+    text = """
+%gemm (p: f32[4]) -> f32[4] {
+  ROOT %d = f32[4]{0} dot(%p, %p)
+}
+%body (p: f32[4]) -> f32[4] {
+  %a = (f32[1]{0}, f32[8]{0}) all-gather-start(%p), replica_groups={}
+  %b = (f32[1]{0}, f32[8]{0}) all-gather-start(%p), replica_groups={}
+  %f = f32[4]{0} fusion(%p), kind=kLoop
+  %bd = f32[8]{0} all-gather-done(%b)
+  %g = f32[4]{0} fusion(%p), kind=kCustom, calls=%gemm
+  %ad = f32[8]{0} all-gather-done(%a)
+}
+%yes (p: f32[4]) -> f32[4] {
+  %r = f32[4]{0} all-reduce(%p), replica_groups={}
+}
+ENTRY %main (p: f32[4]) -> f32[4] {
+  %w = f32[4]{0} while(%p), body=%body, backend_config={"known_trip_count":{"n":"5"}}
+  %c = f32[4]{0} conditional(%p), true_computation=%yes, false_computation=%no
+}"""
+    found = [
+        (c.times, c.branch, c.products_before, c.products_beside, c.kernels_beside)
+        for c in hlo.collectives(text, 8)
+    ]
+    assert found == [(5, None, 0, 1, 2), (5, None, 0, 0, 1), (1, 1, 1, 0, 0)]

@@ -49,12 +49,7 @@ def apply(graph: Graph, plan: Plan, dims: Dims, compressor: Compressor | None = 
     if plan.options.stage < 3 and plan.options.precision:
         _gather_copies_once(graph, gatherer)
     sharded = _sharded(graph, plan)
-    # A checkpoint's barrier would keep its weights from being fetched ahead. Ours take its place.
-    barriers = [op for op in graph.walk() if op.name == BARRIER]
-    bypass = {out: v for op in barriers for v, out in zip(op.ins, op.outs) if v in sharded}
-    for out, value in bypass.items():
-        bypass[out] = bypass.get(value, value)
-    substitute(graph.ops, bypass)
+    substitute(graph.ops, _duplicates(graph, sharded))
     scheduler = _Scheduler(gatherer, plan, dims, set(sharded))
     if plan.options.gather_group and plan.devices.outer_axes:
         gatherer.copies = second_copy.apply(graph, plan.devices, dims, scheduler.needs, _is_step)
@@ -84,6 +79,22 @@ def _sharded(graph: Graph, plan: Plan) -> Collection[Value]:
         return not edge.dst.active and bool(edge.dst.shape) and edge.op.name != GATHER
 
     return flow.downstream(seeds, stays_sharded)
+
+
+def _duplicates(graph: Graph, sharded: Collection[Value]) -> dict[Value, Value]:
+    """The weights that are others under a new name, each with the first of those."""
+    same: dict[Value, Value] = {}
+    for op in graph.walk():
+        pairs = []
+        if op.name == BARRIER:
+            # A checkpoint's would keep its weights from being fetched ahead. Ours take its place.
+            pairs = list(zip(op.outs, op.ins))
+        elif op.name == "scan":  # recomputation may scan a stack that backward scans already
+            first: dict[Value, Value] = {}
+            scanned = list(zip(op.ins, op.bodies[0].inputs))[op.params["carries"] :]
+            pairs = [(row, first.setdefault(same.get(x, x), row)) for x, row in scanned]
+        same.update((new, same.get(old, old)) for new, old in pairs if old in sharded)
+    return same
 
 
 def _is_step(op: Op) -> bool:

@@ -1,0 +1,84 @@
+"""What programs compiled for 64 H100s send, and whether they compute meanwhile. No hardware."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+import steps
+
+import zerojax
+from zerojax.compiler import hlo
+from zerojax.models import GPT, GPTConfig, make_state, train_step
+from zerojax.topology import h100_mesh
+
+pytestmark = pytest.mark.h100
+DEVICES = 64
+
+
+def compiled(step, state, batch, **options):
+    """The collectives, and the bytes of the parameters in bf16."""
+    step = zerojax.wrap(step, mesh=h100_mesh(DEVICES), precision="bf16", **options)
+    text = step.lower(state, batch).compile().as_text()
+    size = 2 * sum(leaf.size for leaf in jax.tree.leaves(state.params))
+    return hlo.collectives(text, DEVICES, step.devices.nodes), size
+
+
+@functools.cache
+def gpt(scan, bits=None, **options):
+    model = GPT(GPTConfig(32768, 1024, 32 if scan else 3, 2048, 16, scan=scan, attention="xla"))
+    state = jax.eval_shape(lambda: make_state(model, optax.adamw(1e-3), jax.random.key(0)))
+    ids = jax.ShapeDtypeStruct((DEVICES, 1024), "int32")
+    options |= {"quantize": {"weights": 8, "grads": bits}} if bits else {}
+    return compiled(train_step, state, {"inputs": ids, "targets": ids}, stage=3, **options)
+
+
+def stack(**options):
+    """Few distinct kernels, which is what compiling for a GPU spends its time on."""
+
+    def layer(x, weights):
+        return x + jnp.tanh(jnp.tanh(x @ weights[0]) @ weights[1]) @ weights[2], None
+
+    def loss(params, x):
+        return jnp.square(jax.lax.scan(layer, x, params)[0]).mean()
+
+    state = jax.eval_shape(lambda: steps.state_of([jnp.zeros((32, 1024, 1024))] * 3))
+    x = jax.ShapeDtypeStruct((4 * DEVICES, 1024), "float32")
+    return compiled(steps.step_for(loss), state, x, **options)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_stages_0_to_2_send_twice_the_parameters(stage):
+    found, size = stack(stage=stage)
+    assert 1.9 < hlo.traffic(found).sent / size <= 2 * 1.05
+
+
+def test_stage_3_sends_three_times_the_parameters():
+    found, size = gpt(True)
+    assert 2.8 < hlo.traffic(found).sent / size <= 3 * 1.05
+
+
+def test_recomputation_gathers_nothing_more():
+    found, size = stack(stage=3, remat="layers")
+    assert hlo.traffic(found).sent / size <= 3 * 1.05
+
+
+def test_zero_plus_plus_cuts_the_traffic_between_nodes():
+    plain, ours = (hlo.traffic(x[0]) for x in (gpt(True), gpt(True, bits=4, gather_group=8)))
+    assert 3.8 <= plain.between_nodes / ours.between_nodes < 4.3
+
+
+@pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scanned"])
+def test_stage_3_computes_while_it_gathers_and_reduces(scan):
+    found = [c for c in gpt(scan)[0] if c.kind != "all-reduce"]  # those are of scalars and biases
+    assert all(c.kernels_beside for c in found[1:-1])
+    # Nothing as long as a product can run before the first one's weights, or after the last.
+    last = max(c.products_before + c.products_beside for c in found)
+    bare = [c for c in found if not c.products_beside]
+    assert {(c.kind, c.products_before, c.times) for c in bare} <= {
+        ("all-gather", 0, 1),
+        ("reduce-scatter", last, 1),
+    }
+    table, layer = 2 * 32768 * 2048, 2 * 12 * 2048**2
+    assert sum(c.bytes for c in bare) < 2 * (table + layer)
