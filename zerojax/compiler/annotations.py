@@ -91,15 +91,16 @@ def _is_box(node: Any) -> bool:
 
 def _spec_of(box: Any) -> tuple[Any, ...]:
     """The mesh axes that a Linen box or an NNX variable names, after its logical rules."""
-    from flax import linen
-    from flax.core import spmd
+    from flax.core import meta, spmd
+    from flax.linen.spmd import LogicallyPartitioned, logical_to_mesh_axes
 
-    if isinstance(box, linen.LogicallyPartitioned):
-        return tuple(linen.logical_to_mesh_axes(box.names, box.rules) or ())
-    if isinstance(box, linen.Partitioned):
+    if isinstance(box, LogicallyPartitioned):
+        return tuple(logical_to_mesh_axes(box.names, box.rules) or ())
+    if isinstance(box, meta.Partitioned):
         names, rules = box.names, None
     else:
         metadata = box.get_metadata()
         names, rules = metadata.get("out_sharding"), metadata.get("sharding_rules")
     names = getattr(names, "sharding", names)  # a `Format` holds a sharding, and that a spec
-    return tuple(spmd.apply_rules(tuple(getattr(names, "spec", names) or ()), rules))
+    spec: Any = spmd.apply_rules(tuple(getattr(names, "spec", names) or ()), rules)
+    return tuple(spec)
