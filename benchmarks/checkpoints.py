@@ -10,6 +10,8 @@ JAX, and over two ZeRO-3 ranks for DeepSpeed. Each engine runs in a process of i
   memory     the peak of extra resident memory while saving and stepping, over the state's size
 
     python benchmarks/checkpoints.py --gigabytes 0.5 5 --deepspeed PYTHON_THAT_HAS_DEEPSPEED
+
+With --growth it times zerojax alone, at a usual size and with ten times the leaves or the bytes.
 """
 
 import argparse
@@ -45,18 +47,15 @@ def memory(field, source="/proc/self/status"):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", text)[1])
 
 
-def with_jax(args):
+def make_state(layers, width):
+    """The state, and its shapes."""
     import jax
     import numpy as np
-    from orbax.checkpoint import v1 as ocp
 
-    import zerojax
     from zerojax.topology import data_mesh
 
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", RANKS)
     sharding = jax.NamedSharding(data_mesh(), jax.P("data"))
-    rng, width = np.random.default_rng(0), args.width
+    rng = np.random.default_rng(0)
     shapes = {
         "up": (width, 4 * width),
         "b": (4 * width,),
@@ -64,15 +63,62 @@ def with_jax(args):
         "c": (width,),
     }
 
-    def layer():
-        return {
-            name: jax.device_put(rng.standard_normal(shape, np.float32), sharding) * 0.02
-            for name, shape in shapes.items()
-        }
-
-    state = {part: [layer() for _ in range(layer_count(args))] for part in ("params", "mu", "nu")}
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+    # Each array is compressed on its own, if at all, so the layers can share their random numbers.
+    noise = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    noise = jax.device_put(noise, sharding)
+    layer = jax.jit(lambda noise: jax.tree.map(lambda x: x * 0.02, noise))
+    state = {part: [layer(noise) for _ in range(layers)] for part in ("params", "mu", "nu")}
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), state)
+    return jax.block_until_ready(state), like
+
+
+def start_jax():
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", RANKS)
+    return jax
+
+
+def growth(args):
+    jax = start_jax()
+    import zerojax
+    from zerojax.checkpoint.export import export
+
+    def times(state, like):
+        with tempfile.TemporaryDirectory(dir=args.directory) as directory:
+            checkpoints, file = zerojax.Checkpointer(directory), f"{directory}/all.safetensors"
+            jobs = {
+                "save": lambda: (checkpoints.save(1, state), checkpoints.wait()),
+                "restore": lambda: jax.block_until_ready(checkpoints.restore(like)[0]),
+                "export": lambda: export(directory, file),
+                "load": lambda: jax.block_until_ready(zerojax.load_safetensors(file, like)),
+            }
+            return {name: timed(job)[0] for name, job in jobs.items()}
+
+    def row(layers, width):
+        state, like = make_state(layers, width)
+        runs = [times(state, like) for _ in range(args.repeats)]
+        medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+        leaves = jax.tree.leaves(state)
+        return {"leaves": len(leaves), "MB": sum(x.nbytes for x in leaves) / 1e6} | medians
+
+    rows = {}
+    for what, usual, large in (("leaves", (36, 8), (360, 8)), ("bytes", (4, 362), (4, 1146))):
+        rows[f"few {what}"], rows[f"10x {what}"] = small, big = row(*usual), row(*large)
+        rows[f"{what}: ratio"] = {name: big[name] / small[name] for name in small}
+    print(f"Seconds, median of {args.repeats}")
+    show(rows, list(small))
+
+
+def with_jax(args):
+    jax = start_jax()
+    from orbax.checkpoint import v1 as ocp
+
+    import zerojax
+
+    state, like = make_state(layer_count(args), args.width)
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
     update = jax.jit(lambda state: jax.tree.map(lambda x: x * 0.999, state), donate_argnums=0)
 
     def step():
@@ -200,6 +246,13 @@ def measure(args, engines, gigabytes):
     }
 
 
+def show(rows, columns):
+    print(" " * 20 + "".join(f"{name:>11}" for name in columns))
+    for label, row in rows.items():
+        cells = (f"{row[name]:11.3f}" if name in row else " " * 11 for name in columns)
+        print(f"{label:20}" + "".join(cells))
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -209,8 +262,11 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--directory", help="on the disk to measure (default: temporary)")
     parser.add_argument("--deepspeed", metavar="PYTHON", help="a Python that has DeepSpeed")
+    parser.add_argument("--growth", action="store_true", help="time ten times the job instead")
     parser.add_argument("--engine", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.growth:
+        return growth(args)
     if args.engine == "deepspeed":
         return with_deepspeed(args)
     if args.engine:
@@ -225,10 +281,7 @@ def main():
         print(f"\n{ours['bytes'] / 1e9:.2f} GB; seconds, median of {args.repeats}")
         for engine in engines[1:]:
             rows[f"zerojax / {engine}"] = {k: ours[k] / v for k, v in rows[engine].items() if v}
-        print(" " * 20 + "".join(f"{name:>11}" for name in columns))
-        for label, row in rows.items():
-            cells = (f"{row[name]:11.3f}" if name in row else " " * 11 for name in columns)
-            print(f"{label:20}" + "".join(cells))
+        show(rows, columns)
     return None
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import tensorstore as ts
 from checkpoint_states import assert_identical, mesh_of, numbered, sharded
 from flax import nnx
 from hypothesis import given, settings
@@ -347,3 +348,14 @@ def test_trainable_only_is_small_and_refuses_another_base(tmp_path):
         for other in (nudged, base[::-1], -base, jax.ShapeDtypeStruct(base.shape, base.dtype)):
             with pytest.raises(CheckpointError, match="another base: base"):
                 checkpoints.restore({"base": other, "lora": jnp.zeros(8)})
+
+
+def test_the_index_of_many_small_leaves_has_many_nodes(tmp_path):
+    # As a single node it would be rewritten by each commit, and outgrow the cache of a reader.
+    state = {f"w{i}": np.full(250, i, np.float32) for i in range(300)}
+    with zerojax.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, state)
+        assert_identical(checkpoints.restore(state)[0], state)
+    assert_identical(ocp.load(tmp_path / "1"), state)
+    index = ts.ocdbt.dump(ts.KvStore.open(f"file://{tmp_path}/1/state/").result()).result()
+    assert index["versions"][-1]["root_height"] > 0

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import heapq
 import itertools
 import operator
 import os
@@ -23,6 +24,8 @@ from zerojax.distributed import guard
 from zerojax.distributed.job import Preemption
 from zerojax.errors import CheckpointError
 from zerojax.step import Step, step_of
+
+_MAIN_PARTS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,7 +237,7 @@ class Checkpointer:
                     own.require_none(reader)
             with on_all_processes(CALLERS, doing):
                 contents.check_base(pairs, reader.where)
-                restored = _read(reader, pairs, step.mesh if step else None)
+                restored = _read(reader, pairs, step.devices.flat.mesh if step else None)
                 of_step = own.Restored.read(reader, step) if is_whole and step else None
             return saved.number, reader.manifest, restored, of_step
 
@@ -252,8 +255,10 @@ class Checkpointer:
 def _step_of(leaves: Sequence[Named]) -> Step | None:
     """The step that returned the state or, as beside a frozen base, one of its main parts."""
     arrays = [leaf for leaf in leaves if is_array(leaf.value)]
-    parts = (list(part) for _, part in itertools.groupby(arrays, lambda leaf: leaf.path[:1]))
-    for part in (arrays, *(part for part in parts if len(part) > 1)):
+    parts = [list(part) for _, part in itertools.groupby(arrays, lambda leaf: leaf.path[:1])]
+    # Each look-up costs as much as a step's whole state, so not one for each of a model's layers.
+    main = heapq.nlargest(_MAIN_PARTS, (part for part in parts if len(part) > 1), key=len)
+    for part in (arrays, *main):
         if step := step_of([leaf.value for leaf in part]):
             return step
     return None

@@ -55,8 +55,10 @@ def sync(path: os.PathLike[str] | str) -> None:
 
 
 class Folder:
-    """Attributes:
-    damaged: The checkpoints that a restore has found damaged.
+    """A local folder or a bucket's prefix.
+
+    Attributes:
+      damaged: The checkpoints that a restore has found damaged.
     """
 
     def __init__(self, directory: os.PathLike[str] | str) -> None:

@@ -62,9 +62,11 @@ class Entry:
 
 @dataclasses.dataclass
 class Manifest:
-    """Attributes:
-    step_state: The wrapped step's own state, encoded.
-    client_states: Each process's, encoded; just one if all were equal.
+    """The whole file.
+
+    Attributes:
+      step_state: The wrapped step's own state, encoded.
+      client_states: Each process's, encoded; just one if all were equal.
     """
 
     entries: list[Entry]

@@ -14,7 +14,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
-from zerojax.compiler.layout import Devices, Layout
+from zerojax.compiler.devices import Devices
+from zerojax.compiler.layout import Layout
 from zerojax.disk.leaf import OnDisk
 from zerojax.distributed.guard import is_key
 from zerojax.padded import Leaf, Padded

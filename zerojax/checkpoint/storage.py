@@ -29,12 +29,15 @@ _CONTEXT = ts.Context()
 _CHUNK_BYTES = 2**22
 _BYTES_IN_FLIGHT = 2**25
 _READ_AHEAD = 2**27
-# Orbax's settings. Stores can only be merged if all have the same.
+# Stores can only be merged if all have the same settings. Orbax's would make the whole index one
+# node of up to 100 MB, which each commit rewrites.
 _OCDBT = {
     "max_inline_value_bytes": 1024,
-    "max_decoded_node_bytes": 100_000_000,
+    "max_decoded_node_bytes": 2**18,
     "manifest_kind": "single",
 }
+# A node that does not fit is decoded again for each look-up, and some files have large ones.
+_READ_CACHE, _WRITE_CACHE = 2**29, 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,19 +116,21 @@ def tree_writer() -> Callable[[epath.Path, Any], None]:
     return write
 
 
-def _store(folder: epath.Path, **spec: Any) -> ts.KvStore:
+def _store(folder: epath.Path, cache: int, **spec: Any) -> ts.KvStore:
     if "://" in str(folder):
         bucket, _, path = str(folder).removeprefix("gs://").partition("/")
         base = {"driver": "gcs", "bucket": bucket, "path": f"{path}/"}
     else:
         base = {"driver": "file", "path": f"{folder}/"}
     spec = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index", **spec}
-    context = ts.Context({"cache_pool#index": {"total_bytes_limit": 2**24}}, parent=_CONTEXT)
+    context = ts.Context({"cache_pool#index": {"total_bytes_limit": cache}}, parent=_CONTEXT)
     return ts.KvStore.open(spec, context=context).result()
 
 
-def _process_store(folder: epath.Path, process: int) -> ts.KvStore:
-    return _store(folder / _STATE / f"ocdbt.process_{process}", config=_OCDBT, assume_config=True)
+def _writable(folder: epath.Path, process: int | None) -> ts.KvStore:
+    """The store of one process, or the one that they are merged into."""
+    folder = folder / _STATE if process is None else folder / _STATE / f"ocdbt.process_{process}"
+    return _store(folder, _WRITE_CACHE, config=_OCDBT, assume_config=True)
 
 
 def _chunk_shape(shape: Shape, grid: Shape, itemsize: int) -> list[int]:
@@ -141,7 +146,7 @@ def _chunk_shape(shape: Shape, grid: Shape, itemsize: int) -> list[int]:
 
 def write_arrays(folder: epath.Path, snapshots: Iterable[tuple[Entry, Snapshot]]) -> int:
     """Writes this process's boxes to the disk. Returns how many keys all processes will write."""
-    store = _process_store(folder, jax.process_index())
+    store = _writable(folder, jax.process_index())
     transaction, pending, commits, keys = ts.Transaction(), 0, [], 0
     try:
         for entry, snapshot in snapshots:
@@ -189,8 +194,8 @@ def _create(
 
 def merge_arrays(folder: epath.Path, keys: int) -> None:
     """Makes one index of what every process has written. No data is copied."""
-    whole = _store(folder / _STATE, config=_OCDBT, assume_config=True)
-    stores = [_process_store(folder, process) for process in range(jax.process_count())]
+    whole = _writable(folder, None)
+    stores = [_writable(folder, process) for process in range(jax.process_count())]
     with ts.Transaction(atomic=True) as transaction:
         target = whole.with_transaction(transaction)
         for copy in [store.experimental_copy_range_to(target) for store in stores]:
@@ -207,7 +212,7 @@ class Reader:
         self.where = f"Checkpoint {folder}"
         with self._reading(manifest.FILE):
             raw = (folder / manifest.FILE).read_bytes()
-            self._store = _store(folder / _STATE)
+            self._store = _store(folder / _STATE, _READ_CACHE)
         self.manifest = manifest.Manifest.from_bytes(raw, self.where)
 
     @contextlib.contextmanager

@@ -11,12 +11,11 @@ from typing import Any
 
 import jax
 
+from zerojax.checkpoint.values import MAX_DEPTH
 from zerojax.errors import CheckpointError
 
 Path = tuple[str, ...]
 _Build = Callable[[Iterator[Any]], Any]
-_OPTIMIZER_MODULES = ("optax.", "zerojax.optimizers")
-_MAX_DEPTH = 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +36,7 @@ def _label(key: Any) -> str:
 def _is_optax_state(node: Any) -> bool:
     # Not every node of optax's is state: LookaheadParams holds the weights.
     kind = type(node)
-    return kind.__module__.startswith(_OPTIMIZER_MODULES) and kind.__name__.endswith("State")
+    return kind.__module__.startswith("optax.") and kind.__name__.endswith("State")
 
 
 class Tree:
@@ -49,18 +48,18 @@ class Tree:
       has_optimizer: Whether it holds an optimizer's state that can be told by its type.
     """
 
-    def __init__(self, state: Any, prefix: Path = ()) -> None:
+    def __init__(self, state: Any) -> None:
         self.leaves: list[Named] = []
         self.has_optimizer = False
-        self.outline, self._build = self._walk(state, prefix, False)
+        self.outline, self._build = self._walk(state, (), False)
 
     def rebuild(self, values: Sequence[Any]) -> Any:
         """The state with these leaves. NNX objects are updated in place."""
         return self._build(iter(values))
 
     def _walk(self, node: Any, path: Path, in_optimizer: bool) -> tuple[Any, _Build]:
-        if len(path) > _MAX_DEPTH:
-            raise CheckpointError(f"The state at {path[0]!r} is nested over {_MAX_DEPTH} deep.")
+        if len(path) > MAX_DEPTH:
+            raise CheckpointError(f"The state at {path[0]!r} is nested over {MAX_DEPTH} deep.")
         nnx = sys.modules.get("flax.nnx")
         if _is_optax_state(node) or (nnx and isinstance(node, nnx.OptState | nnx.Optimizer)):
             self.has_optimizer = True

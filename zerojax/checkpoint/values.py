@@ -10,14 +10,14 @@ import numpy as np
 from zerojax.distributed.guard import is_key
 from zerojax.errors import CheckpointError
 
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
 _MAX_ARRAY_BYTES = 2**26
 
 
 def encode(value: Any, where: str, depth: int = 0) -> Any:
     """`value` as JSON data, in which each object has one key that names a type."""
-    if depth > _MAX_DEPTH:
-        raise CheckpointError(f"{where[:80]} is nested over {_MAX_DEPTH} deep, or holds itself.")
+    if depth > MAX_DEPTH:
+        raise CheckpointError(f"{where[:80]} is nested over {MAX_DEPTH} deep, or holds itself.")
 
     def inner(item: Any, key: Any = 0) -> Any:
         return encode(item, f"{where}[{key!r}]", depth + 1)
