@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from zerojax.binding import Binding, Copies
-from zerojax.compiler.analysis import HALF, analyse
+from zerojax.compiler.analysis import HALF, Input, analyse
 from zerojax.compiler.call import Call
+from zerojax.compiler.classify import Role
 from zerojax.compiler.layout import Devices
 from zerojax.compiler.program import Program
 from zerojax.compiler.staging import Stager
@@ -25,6 +26,8 @@ from zerojax.topology import data_mesh
 # As a share of what the step changed. Adam turns the rounding of a gradient near zero into a whole
 # update of the opposite sign, which half precision does to about one weight in a hundred.
 _TOLERANCE, _HALF_TOLERANCE = 0.02, 0.3
+# By the bits of `quantize`, as a share of the change in a whole part of the state.
+_QUANTIZED_TOLERANCE = {8: 0.1, 4: 0.35}
 _MATHS = ("precision", "loss_scale", "clip_norm", "skip_nonfinite", "batch_argnums", "axis_name")
 
 
@@ -35,14 +38,19 @@ class Verification:
     Attributes:
       error: The largest difference in any result, as a share of what the step changed in it.
       worst: The result that has it.
+      quantization_error: What `quantize` adds, which `error` leaves out.
     """
 
     error: float
     worst: str
     tolerance: float
+    quantization_error: float | None = None
 
     def __str__(self) -> str:
-        return f"Equal to the plain step: the largest error is {self.error:.1e}, in {self.worst}."
+        text = f"Equal to the plain step: the largest error is {self.error:.1e}, in {self.worst}."
+        if self.quantization_error is None:
+            return text
+        return f"{text} Quantization adds {self.quantization_error:.1%} of the step's change."
 
 
 def verify(
@@ -60,7 +68,13 @@ def verify(
         )
     host = copy.copy(call)
     host.leaves = unshard(call.leaves)
-    actual = unshard(list(_run(program, host, own)))
+    actual = coarse = unshard(list(_run(program, host, own)))
+    if options.quantize:  # its noise would hide other faults, so they are looked for without it
+        exact = dataclasses.replace(options, quantize=())
+        stager = Stager.on(program.devices, fn, call, options.axis_name)
+        twin = Program(analyse(stager, exact, 1), call, program.devices, exact)
+        host.leaves = unshard(call.leaves)
+        actual = unshard(list(_run(twin, host, own)))
     host.leaves = unshard(call.leaves)
     expected = unshard(list(_plain(fn, host, program, unshard(list(own)))))
 
@@ -94,7 +108,33 @@ def verify(
             f"of its change, where rounding explains {tolerance:.0%}. Try stage=0 and "
             "microbatches=1 to narrow it down, and report it with the output of step.report()."
         )
-    return Verification(errors.get(worst, 0.0), worst, tolerance)
+    noise = _quantization_error(sources, host, coarse, actual) if options.quantize else None
+    allowed = _QUANTIZED_TOLERANCE[options.bits("grads") or 8]
+    if noise is not None and not noise <= allowed:
+        raise StepError(
+            f"The step equals the plain one without quantize, but with it is off by {noise:.0%} of "
+            f"its change, where quantization explains {allowed:.0%}. Use 8 bits, or quantize only "
+            "'weights' or only 'grads'."
+        )
+    return Verification(errors.get(worst, 0.0), worst, tolerance, noise)
+
+
+def _quantization_error(
+    sources: Sequence[Input | None], call: Call, coarse: Sequence[Any], exact: Sequence[Any]
+) -> float:
+    """In the weights or in the optimizer's state, whichever is nearer.
+
+    Adam's first update is the gradient's sign, which says little. Its moments are linear in it.
+    """
+    sums = defaultdict(lambda: np.zeros(2))
+    for item, ours, theirs in zip(sources, coarse, exact):
+        trained = item and item.role in (Role.PARAMETER, Role.OPTIMIZER)
+        if item and trained and item.leaf is not None and item.value.is_float and item.value.shape:
+            new, others = _numbers(theirs), (ours, call.leaves[item.leaf])
+            sums[item.role] += [np.linalg.norm(_numbers(x) - new) ** 2 for x in others]
+    return min(
+        (float(np.sqrt(off / moved)) for off, moved in sums.values() if moved > 0), default=0
+    )
 
 
 def _run(program: Program, call: Call, own: Sequence[Any]) -> Sequence[Any]:

@@ -294,6 +294,11 @@ def returns_the_gradients(state, batch):
     return state.apply_gradients(grads=grads), grads["w1"]
 
 
+def takes_the_gradient_in_one_branch(state, batch):
+    branches = (lambda: jax.grad(steps.mse)(state.params, batch), lambda: state.params)
+    return state.apply_gradients(grads=jax.lax.cond(state.step < 9, *branches)), ()
+
+
 def updates_twice(state, batch):
     return steps.train_step(steps.train_step(state, batch)[0], batch)
 
@@ -311,6 +316,7 @@ def has_its_rows_written_in(state, batch):
         (steps.train_step, optax.apply_if_finite(TX, 2), "skip_nonfinite=True"),
         (logs_the_norm, TX, r"test_onebit.py:\d+ needs .* step.stats.grad_norm"),
         (returns_the_gradients, TX, "that the step returns"),
+        (takes_the_gradient_in_one_branch, TX, "that a loop or branch returns"),
         (updates_twice, TX, "once"),
         (has_its_rows_written_in, TX, "batch cannot be followed"),
     ],

@@ -51,7 +51,7 @@ class Parts:
         way = {value for value in after if value in before}
         sums |= self._respell(flow, way)
         self._partial = partials.find(graph, sums, lambda _, out: out in way)
-        dims = Dims({}, plan.devices.shards)
+        dims = Dims({}, plan.devices)
         self.of = reduce.keep_parts(graph, plan, dims, scale, sums, self._partial)
         self.flow = Flow(graph)
 
@@ -108,9 +108,12 @@ class Parts:
                     op.phase is Phase.UPDATE or self._plan.is_large(value)
                 ):
                     _refuse(op, "needs the gradient summed over the devices")
-        for value in self._graph.outputs:
-            if value in self._partial and (op := self.flow.producer(value)):
-                _refuse(op, "makes a gradient that the step returns, which needs its sum")
+        for graph in self._graph.graphs():
+            for value in self._partial.intersection(graph.outputs):
+                whole = graph is self._graph or self._plan.is_large(value)
+                if whole and (op := self.flow.producer(value)):
+                    owner = "the step" if graph is self._graph else "a loop or branch"
+                    _refuse(op, f"makes a gradient that {owner} returns, which needs its sum")
 
 
 def shared_out(beside: Op, value: Value, devices: Devices) -> Op:
