@@ -77,7 +77,7 @@ def main(folder, kind, steps, *lines):
     zerojax.init_distributed()
     folder, steps, compilations = pathlib.Path(folder), int(steps), []
     jax.monitoring.register_event_duration_secs_listener(
-        lambda event, _, **kw: "/compile/" in event and compilations.append(event)
+        lambda event, _, **kw: "backend_compile" in event and compilations.append(event)
     )
     lines = [f"Monitors.csv={folder}/metrics.csv", "wrap.min_shard_size=0", *lines]
     step, state, train = globals()[f"{kind}_job"](zerojax.load_config(gin_params=lines))

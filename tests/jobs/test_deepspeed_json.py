@@ -241,7 +241,7 @@ def test_each_offload_has_its_own_folder_and_shares_aio(read):
         ({"gradient_allreduce_op": "sum"}, ":2: .*unsupported"),
         ({"pipeline": {"stages": 2}}, ":3: .*pipeline is unsupported"),
         ({"train_batch_size": -8}, ":2: train_batch_size: .*1 or more"),
-        (optimizer("os.system"), r":3: optimizer\.type: os\.system is unsupported"),
+        (optimizer("os.system"), r":3: optimizer\.type: 'os\.system' is unsupported"),
         (optimizer("Adam", amsgrad=True), ":5: .*amsgrad"),
         (optimizer("Adam", lr=-1), r":5: optimizer\.params\.lr: .*0 or more"),
         (optimizer("Adam", betas=[0.9]), ":5: .*a list of 2"),

@@ -202,6 +202,8 @@ def test_public_configs_train(path, job, tmp_path):
     if path.stem in REFUSED:
         pytest.skip("it is refused")
     flags = ["--steps=40", "--gin_param=Monitors.print_every=40"]
+    if "zero_quantized" in path.read_text():
+        flags.append("--gin_param=wrap.min_shard_size=0")  # or this model has nothing to quantize
     if "nvme_path" in path.read_text():
         flags += [
             f"--gin_param={kind}/Disk.path={str(tmp_path)!r}" for kind in ("optimizer", "params")

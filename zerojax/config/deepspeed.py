@@ -251,7 +251,7 @@ def _kind(keys: Keys, section: str, known: Mapping[str, str]) -> str | None:
     if name is None or name.lower() in known:
         return name and known[name.lower()]
     hint = suggestion(name, set(known.values()))
-    keys.note(path, REFUSED, f"{name} is unsupported. {hint} Or build your own with optax")
+    keys.note(path, REFUSED, f"{name!r} is unsupported. {hint} Or build your own with optax")
     keys.drop(section, NO_MEANING, f"it belongs to {name}")
     return None
 

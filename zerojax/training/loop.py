@@ -145,7 +145,7 @@ class Job:
             left, rows = max(0, settings.steps - done), self.rows
             size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(state.params))
             _say(
-                f"{size / 1e6:.1f}M parameters, stage {step.options.stage} on {jax.device_count()} "
+                f"{size:,} parameters, stage {step.options.stage} on {jax.device_count()} "
                 f"devices in {config.precision or 'fp32'}; {left} steps of {rows} x {self.length} "
                 f"tokens, from {len(self.data.ids):,} tokens of data."
             )
