@@ -145,6 +145,16 @@ def test_the_budget_and_the_devices_that_an_error_names_do_work():
     assert auto(budget="120kB", devices=int(count)).report(state, batch).peak_bytes <= 120e3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("make_case", steps.CASES)
+def test_the_leanest_choice_keeps_the_numbers_of_every_kind_of_step(make_case):
+    case = make_case()
+    with pytest.raises(zerojax.StepError, match="Nothing fits") as error:
+        case.run(auto(case.step, 1, **case.options))
+    budget = int(re.search(r"of ([\d,]+) bytes", str(error.value))[1].replace(",", ""))
+    steps.assert_close(case.run(auto(case.step, budget, **case.options)), steps.expected(make_case))
+
+
 def test_later_signatures_leave_the_state_where_it_is(monkeypatch):
     def either(state, batch, train):
         return steps.train_step(state, batch) if train else steps.mse(state.params, batch)
@@ -179,7 +189,9 @@ def test_an_evaluation_counts_the_state_that_it_does_not_read():
 
     state, _ = steps.wrap(steps.train_step, stage=0)(steps.state_of(), steps.batch())
     needed = steps.wrap(evaluate, stage=0).report(state, rows(1024)()).peak_bytes
-    assert auto(evaluate, needed).report(state, rows(1024)()).peak_bytes <= needed - 27_000
+    with pytest.raises(zerojax.StepError, match="Nothing fits"):  # the momentum has 28 kB
+        auto(evaluate, needed + 20_000).lower(state, rows(1024)())
+    assert auto(evaluate, needed + 30_000)(state, rows(1024)()) > 0
 
 
 def test_a_config_that_fixes_the_microbatch_size_is_followed():
@@ -192,8 +204,8 @@ def test_a_config_that_fixes_the_microbatch_size_is_followed():
 def test_processes_with_unequal_budgets_choose_alike():
     worker = pathlib.Path(__file__).with_name("auto_worker.py")
     output = processes.finished(*processes.launch(2, worker))
-    first, second = re.findall(r"ran with (.*)", output)
-    assert first == second != "stage 0, 1 micro-batches"
+    first, second = re.findall(r"ran at stage (.*)", output)
+    assert first == second != "1, None"
 
 
 def test_devices_of_unknown_size_need_a_budget():
