@@ -122,9 +122,9 @@ def verify(
 def _quantization_error(
     sources: Sequence[Input | None], call: Call, coarse: Sequence[Any], exact: Sequence[Any]
 ) -> float:
-    """In the weights or in the optimizer's state, whichever is nearer.
+    """In the optimizer's state, or if there is none in the weights.
 
-    Adam's first update is the gradient's sign, which says little. Its moments are linear in it.
+    Adam's update hides a wrong scale and magnifies noise. Its momentum is linear in the gradient.
     """
     sums = defaultdict(lambda: np.zeros(2))
     for item, ours, theirs in zip(sources, coarse, exact):
@@ -132,9 +132,8 @@ def _quantization_error(
         if item and trained and item.leaf is not None and item.value.is_float and item.value.shape:
             new, others = _numbers(theirs), (ours, call.leaves[item.leaf])
             sums[item.role] += [np.linalg.norm(_numbers(x) - new) ** 2 for x in others]
-    return min(
-        (float(np.sqrt(off / moved)) for off, moved in sums.values() if moved > 0), default=0
-    )
+    off, moved = sums[Role.OPTIMIZER if sums[Role.OPTIMIZER][1] > 0 else Role.PARAMETER]
+    return float(np.sqrt(off / moved)) if moved > 0 else 0.0
 
 
 def _run(program: Program, call: Call, own: Sequence[Any]) -> Sequence[Any]:
