@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from zerojax.compiler import collectives, plan, xla
+from zerojax.compiler import plan, xla
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.call import Call
 from zerojax.compiler.classify import Role
@@ -26,9 +26,12 @@ from zerojax.compiler.passes import (
     normalize,
     offload,
     onebit,
+    pack,
     partition,
     precision,
+    products,
     remat,
+    replicate,
     residuals,
 )
 from zerojax.disk.runner import Runner
@@ -57,6 +60,8 @@ class Program:
         onebit.check(analysis, devices, options)
         graph = analysis.graph
         normalize.apply(graph, devices)
+        if devices.platform == "cpu":
+            products.apply(graph)
         self.plan = plan.make(analysis, devices, options, call.leaves)
         self.guard: guard.Guard | None = None
         if analysis.trains and (options.skips or options.clip_norm):
@@ -83,6 +88,8 @@ class Program:
         self.offload: offload.Offload | None = None
         if len(resident) < len(self.plan.layouts):
             self.offload = offload.apply(analysis, self.plan, self.donated)
+        replicate.apply(analysis, self.plan)
+        pack.apply(graph, self.plan)
         self._choose_interface()
 
     def _is_donated(self, item: Input) -> bool:
@@ -142,20 +149,10 @@ class Program:
             if twin and twin.shape == layout.stored_shape:
                 outputs[i] = env[twin]
         results = [
-            self._store(i, outputs[i], x, given) for i, x in zip(self.computed, self.results)
+            outputs[i] if layout.store else pad(outputs[i], layout.stored_shape)
+            for i, layout in zip(self.computed, self.results)
         ]
         return results + outputs[len(outputs) - len(own) :]
-
-    def _store(self, index: int, x: Any, layout: Layout, given: dict[Value, Any]) -> Any:
-        if layout.store:
-            return x
-        item: Input | None = self._state.get(index)
-        dim = self.plan.dims.get(item.value) if item else None
-        if item and item.role is Role.PARAMETER and layout.dim is None and dim is not None:
-            # Each device has updated its own shard of a weight that all of them need.
-            old, model = given[item.value], item.value.model
-            return collectives.gather(x, old, devices=self.devices, dim=dim, model=model)
-        return pad(x, layout.stored_shape)
 
     @functools.cached_property
     def traced(self) -> jax.stages.Traced:

@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 from zerojax.compiler import collectives, partials, rows
 from zerojax.compiler.evaluate import apply as apply_op
 from zerojax.compiler.graph import Graph, Op, Phase, Value, cast, prune, walk
+from zerojax.compiler.passes import pack
 from zerojax.compiler.passes.compress import Compressor
 from zerojax.compiler.plan import Dims, Plan
 from zerojax.options import DTYPES
@@ -41,6 +42,7 @@ def apply(
         if not op.bodies and rows.kind(op, plan.devices.count) is rows.Kind.SUM
         if op in repeated
         or plan.is_large(op.outs[0])
+        or pack.applies(plan)
         or (op in scanned and op.phase is Phase.BACKWARD)
     }
     partial = partials.find(graph, sums, _follower(plan, repeated, options.stage < 2))
@@ -187,8 +189,11 @@ class _Rewriter:
 
     def _total(self, op: Op, parts: Value, total: Value) -> list[Op]:
         options, devices = self.plan.options, self.plan.devices
-        if not self.plan.is_large(total):  # XLA merges small all-reduces by itself
-            return [op.beside("total", lambda x: x.sum(0, dtype=x.dtype), [parts], [total])]
+        if not self.plan.is_large(total):
+            fn = functools.partial(jnp.sum, axis=0, dtype=total.dtype)  # XLA merges these
+            if pack.applies(self.plan) and not self.of_groups:
+                fn = functools.partial(collectives.reduce, devices=devices, dim=None)
+            return [op.beside("total", fn, [parts], [total])]
         wire = options.communication_dtype or options.precision
         is_gradient = total.is_float and op.phase is Phase.BACKWARD
         dtype = np.dtype(DTYPES[wire]) if wire and is_gradient else total.dtype
