@@ -8,14 +8,12 @@ import collections
 import copy
 import csv
 import functools
-import importlib
 import math
 import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Protocol, Self
 
 import jax
@@ -26,6 +24,7 @@ import tqdm
 
 from zerojax.config.sections import Monitors
 from zerojax.errors import ConfigError, ZeroJaxError
+from zerojax.extras import optional
 
 _BACKLOG = 1000  # steps that may wait to be written before the loop is held up
 _WINDOW = 20  # steps that throughput is averaged over
@@ -35,14 +34,6 @@ _RATES = 4096  # learning rates computed at a time
 class _Sink(Protocol):
     def write(self, number: int, values: dict[str, float], /) -> None: ...
     def close(self) -> None: ...
-
-
-def optional(module: str, extra: str) -> ModuleType:
-    """Imports a module that one of zerojax's extras installs."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ConfigError(f"This needs {module}. Install zerojax's `{extra}` extra.") from error
 
 
 class _Console:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from zerojax.errors import ConfigError
-from zerojax.monitors import optional
+from zerojax.extras import optional
 
 TOKENIZER_FILES = (
     "tokenizer.json",

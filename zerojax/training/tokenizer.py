@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from zerojax.errors import ConfigError
-from zerojax.monitors import optional
+from zerojax.extras import optional
 from zerojax.training import hub
 from zerojax.training.text import Piece
 

@@ -16,7 +16,7 @@ import tqdm
 import xxhash
 
 from zerojax.errors import ConfigError
-from zerojax.monitors import optional
+from zerojax.extras import optional
 from zerojax.training.text import Piece, pieces
 from zerojax.training.tokenizer import Tokenizer
 
