@@ -106,8 +106,9 @@ class Benchmark:
             changed.append(f"1-bit Adam, which compresses after step {frozen}")
         return (
             f"{type(self.model).__name__} with {self.counts.parameters / 1e6:,.1f}M parameters "
-            f"({shape.layers} layer{'s' * (shape.layers > 1)} of width {shape.width}) on {jax.device_count()} x "
-            f"{device.device_kind}{', simulated' * (device.platform == 'cpu')}\n"
+            f"({shape.layers} layer{'s' * (shape.layers > 1)} of width {shape.width}) "
+            f"on {jax.device_count()} x {device.device_kind}"
+            f"{', simulated' * (device.platform == 'cpu')}\n"
             f"{self.settings.warmup} + {self.settings.steps} steps of {self.rows} x {self.length} "
             f"tokens, {', '.join(changed) or 'fp32'}"
         )
