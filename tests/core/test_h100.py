@@ -146,6 +146,23 @@ def test_remat_against_a_checkpoint_on_each_block(scan):
 
 
 @h100
+def test_remat_does_not_hold_each_layers_cotangent_for_its_bias():
+    def loss(params, x):
+        for up, bias, down in params:
+            x = x + jax.nn.gelu(x @ up + bias) @ down
+        return x.mean()
+
+    def make():
+        shapes = (128, 2048), (2048,), (2048, 128)
+        return steps.state_of([[jnp.zeros(shape) for shape in shapes] for _ in range(16)])
+
+    rows, options = 8192, {"stage": 3, "precision": "bf16", "remat": "layers"}
+    step = zerojax.wrap(steps.step_for(loss), mesh=h100_mesh(8), **options)
+    found = step.report(jax.eval_shape(make), jax.ShapeDtypeStruct((8 * rows, 128), "float32"))
+    assert found.temporary_bytes < 16 * rows * 128 * 4 + 6 * rows * 2048 * 2
+
+
+@h100
 @BOTH
 def test_saved_activations_can_wait_on_the_host(scan):
     sizes = {"rows": 2**14, "width": 64, "devices": 1}

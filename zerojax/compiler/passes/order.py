@@ -29,7 +29,7 @@ def finish_each_checkpoint(graph: Graph) -> None:
             made = []
         if op.phase is not Phase.BACKWARD:
             continue
-        if op.name in (*PRODUCTS, reduce.LOCAL_SUM) and _sums_rows(op):
+        if op.name in (*PRODUCTS, "reduce_sum", reduce.LOCAL_SUM) and _sums_rows(op):
             made.append(op.outs[0])
             totals.update(op.outs)
         elif op.name == BARRIER and len(op.ins) > 1 and made:

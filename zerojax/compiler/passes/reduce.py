@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler import collectives, partials, rows
 from zerojax.compiler.evaluate import apply as apply_op
-from zerojax.compiler.graph import Graph, Op, Phase, Value, cast, prune, walk
+from zerojax.compiler.graph import PRODUCTS, Graph, Op, Phase, Value, cast, prune, walk
 from zerojax.compiler.passes import pack
 from zerojax.compiler.passes.compress import Compressor
 from zerojax.compiler.plan import Dims, Plan
@@ -36,6 +36,8 @@ def apply(
     """`scale` is the loss scale, which fp16 gradients need on the wire as well."""
     repeated, options = _repeated(graph), plan.options
     scanned = set(walk(op for op in graph.walk() if op.name == "scan"))
+    # A bias's parts can be made on time without waiting for a collective. See `order`.
+    recomputes = any(op.phase is Phase.RECOMPUTE and op.name in PRODUCTS for op in graph.walk())
     sums = {
         op
         for op in graph.walk()
@@ -43,7 +45,7 @@ def apply(
         if op in repeated
         or plan.is_large(op.outs[0])
         or pack.applies(plan)
-        or (op in scanned and op.phase is Phase.BACKWARD)
+        or ((recomputes or op in scanned) and op.phase is Phase.BACKWARD)
     }
     partial = partials.find(graph, sums, _follower(plan, repeated, options.stage < 2))
     # An offloaded accumulator has its weight's shape, with no room for a part from each group.
