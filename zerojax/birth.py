@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from zerojax import distributed
-from zerojax.compiler import annotations, tensor
+from zerojax.compiler import annotations, draws, tensor
 from zerojax.compiler.call import NUMBERS, Flattener, Spec, paths_of, spec_of
 from zerojax.compiler.devices import for_user
 from zerojax.compiler.evaluate import evaluate
@@ -122,12 +122,7 @@ class Birth:
             outputs = [renamed.get(graph.outputs[i], graph.outputs[i]) for i in wanted]
             graph, layouts = Graph(graph.inputs, ops, outputs), [layouts[i] for i in wanted]
             prune(graph)
-
-        def zerojax_init(*arrays: Any) -> list[Any]:
-            outputs = evaluate(graph, [trim(x, v.shape) for x, v in zip(arrays, graph.inputs)])
-            return [pad(x, layout.stored_shape) for x, layout in zip(outputs, layouts)]
-
-        return jax.jit(zerojax_init, out_shardings=[x.sharding for x in layouts])
+        return _jitted(graph, layouts)
 
     def run(self, store: Store | None = None) -> Any:
         staged, call = self._staged, self._call
@@ -144,10 +139,7 @@ class Birth:
         with jax.set_mesh(self._devices.mesh):
             inputs = zip(staged.specs, staged.graph.inputs)
             arrays = [self._argument(call.leaves[i], value.model) for i, value in inputs]
-            if store:
-                made = list(self._offloaded(arrays, store))
-            else:
-                made = list(map(as_leaf, self.jitted()(*arrays), self._layouts))
+            made = self._made(arrays, store)
         outputs = map(_for_user, made, self._layouts)
         leaves = [next(outputs) if leaf is None else leaf for leaf in staged.leaves]
         state, variables = staged.tree.unflatten(leaves)
@@ -155,35 +147,53 @@ class Birth:
             call.objects.write(call.roots, variables)
         return self._merge(state) if self._merge else state
 
-    def _offloaded(self, arrays: Sequence[Any], store: Store) -> Iterator[Any]:
+    def _drawn(self, arrays: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """The arrays that are drawn like several others, one at a time, each with its position."""
+        kinds, seeds = draws.find(self._staged.graph, self._layouts)
+        keys = dict(zip(seeds.outputs, evaluate(seeds, arrays)))
+        for kind in kinds:
+            draw = _jitted(kind.graph, [self._layouts[min(kind.keys)]])
+            for i, own in kind.keys.items():
+                yield i, jax.block_until_ready(draw(*map(keys.get, own))[0])
+
+    def _made(self, arrays: Sequence[Any], store: Store | None) -> list[Any]:
         values, layouts = self._staged.graph.outputs, self._layouts
         sizes = {
             i: layouts[i].size_per_device * value.dtype.itemsize
             for i, value in enumerate(values)
-            if value.size >= Options.min_shard_size and isinstance(value.dtype, np.dtype)
+            if store and value.size >= Options.min_shard_size and isinstance(value.dtype, np.dtype)
         }
         if isinstance(store, Disk):
             file_for(store, sum(sizes.values()) * len(self._devices.mesh.local_devices))
-        leaves, batches = {}, [[]]
+
+        def kept(i: int, array: Any) -> Any:
+            leaf = as_leaf(array, layouts[i])
+            return place(leaf, layouts[i].kept_in(store)) if i in sizes else leaf
+
+        leaves = {i: kept(i, array) for i, array in self._drawn(arrays)}
+        batches, size = [[]], 0
         for i, value in enumerate(values):
+            if i in leaves:
+                continue
             if i in sizes and value.zero:  # moments, which are not worth a compilation
                 zeros = np.broadcast_to(np.zeros((), value.dtype), value.shape)
                 leaves[i] = place(from_host(zeros, layouts[i]), layouts[i].kept_in(store))
                 continue
-            if batches[-1] and sum(sizes.get(j, 0) for j in (*batches[-1], i)) > _BATCH_BYTES:
+            if (size := size + sizes.get(i, 0)) > _BATCH_BYTES and batches[-1]:
                 batches.append([])
+                size = sizes.get(i, 0)
             batches[-1].append(i)
         for batch in batches:
             made = self.jitted(batch)(*arrays)
             for i in reversed(batch):
-                leaves[i] = as_leaf(made.pop(), layouts[i])
-                if i in sizes:
-                    leaves[i] = place(leaves[i], layouts[i].kept_in(store))
-        return (leaves[i] for i in range(len(values)))
+                leaves[i] = kept(i, made.pop())
+        return [leaves[i] for i in range(len(values))]
 
     def _argument(self, leaf: Any, model: Split) -> Any:
         """Pretrained weights, say, go straight to shards too."""
-        devices = self._devices.flat if self._devices.model_axes and not model else self._devices
+        # A key stays on the mesh that draws are made under.
+        spread = self._devices.model_axes and not model and leaf.size >= Options.min_shard_size
+        devices = self._devices.flat if spread else self._devices
         layout = Layout.default(leaf.shape, devices, model)
         data = stored(leaf)
         on_mesh = isinstance(data, jax.Array) and (
@@ -191,6 +201,14 @@ class Birth:
         )
         placed = leaf if on_mesh else place(leaf, layout)
         return stored(placed)
+
+
+def _jitted(graph: Graph, layouts: Sequence[Layout]) -> Any:
+    def zerojax_init(*arrays: Any) -> list[Any]:
+        outputs = evaluate(graph, [trim(x, v.shape) for x, v in zip(arrays, graph.inputs)])
+        return [pad(x, layout.stored_shape) for x, layout in zip(outputs, layouts)]
+
+    return jax.jit(zerojax_init, out_shardings=[x.sharding for x in layouts])
 
 
 def _staged(stager: Stager, specs: dict[int, Spec]) -> Staged:
