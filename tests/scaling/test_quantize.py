@@ -226,3 +226,16 @@ def test_it_is_refused_where_it_cannot_apply(loss, options, message):
     with pytest.raises(zerojax.ZeroJaxError, match=message):
         steps.wrap(steps.step_for(loss), **options)(state, steps.batch())
     steps.assert_close(state.params, steps.weights())
+
+
+def test_verify_tells_quantization_from_a_fault(monkeypatch):
+    arguments = steps.state_of(tx=optax.adam(1e-3)), steps.batch()
+    found = steps.wrap(steps.train_step, stage=3, quantize=ZEROPP).verify(*arguments)
+    assert found.error < 1e-3
+    assert 0.03 < found.quantization_error < 0.2
+    decode = quantized.decode
+    monkeypatch.setattr(quantized, "decode", lambda *args: 2 * decode(*args))
+    # On a mesh that no other test has, so that the faulty trace is neither missed nor reused.
+    step = steps.wrap(steps.train_step, devices=6, quantize="grads")
+    with pytest.raises(zerojax.StepError, match="where quantization explains"):
+        step.verify(*arguments)

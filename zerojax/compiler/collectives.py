@@ -52,6 +52,8 @@ def gather(
     bits: int | None = None,
 ) -> jax.Array:
     """`x`, which is sharded along `dim`, whole but for `model`. It may overwrite `into`."""
+    if devices.shards == 1:
+        return x
 
     def along(shard: jax.Array, dim: int) -> jax.Array:
         if devices.platform == "cpu" and shard.dtype.itemsize == 2:

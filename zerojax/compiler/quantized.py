@@ -4,6 +4,7 @@ A message is bytes: the codes of a row's blocks, then one fp32 scale for each bl
 holds anything not finite has an infinite scale, so none of it arrives finite.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -79,14 +80,16 @@ def _hops(devices: Devices, axes: tuple[str, ...]) -> list[_Hop]:
     return [_Hop(axes, near, ranks.tolist()), _Hop(axes, size // near, ranks.T.tolist())]
 
 
-def _sum(rows: jax.Array, hops: Sequence[_Hop], bits: int) -> jax.Array:
+def _sum(rows: jax.Array, hops: Sequence[_Hop], bits: int, platform: str) -> jax.Array:
     """This device's row of the sum. `rows` has a leading dimension for each hop."""
     for i, hop in enumerate(hops):
         # Only the last hop is on the slowest link. Coarse codes on the others would gain little.
         width = bits if i == len(hops) - 1 else 8
         messages = encode(rows, width)
         messages = lax.all_to_all(messages, hop.axes, 0, 0, axis_index_groups=hop.groups)
-        rows = decode(messages, rows.shape[-1], width).sum(0)
+        rows = decode(messages, rows.shape[-1], width)
+        # On a CPU, a reduction with the decoding fused in is over ten times slower than additions.
+        rows = functools.reduce(lax.add, rows) if platform == "cpu" else rows.sum(0)
     return rows
 
 
@@ -99,7 +102,8 @@ def reduce_scatter(
     sizes, before, after = [hop.size for hop in hops], part.shape[:dim], part.shape[dim + 1 :]
     shards = part.reshape(*before, *sizes[::-1], -1, *after)
     shards = jnp.moveaxis(shards, range(dim, dim + len(hops)), range(len(hops))[::-1])
-    return _sum(shards.reshape(*sizes, -1), hops, bits).reshape(shards.shape[len(hops) :])
+    total = _sum(shards.reshape(*sizes, -1), hops, bits, devices.platform)
+    return total.reshape(shards.shape[len(hops) :])
 
 
 def all_reduce(part: jax.Array, devices: Devices, axes: tuple[str, ...], bits: int) -> jax.Array:
@@ -107,7 +111,7 @@ def all_reduce(part: jax.Array, devices: Devices, axes: tuple[str, ...], bits: i
     hops = _hops(devices, axes)
     sizes = [hop.size for hop in hops]
     rows = pad(part.ravel(), (part.size + -part.size % math.prod(sizes),)).reshape(*sizes, -1)
-    messages = encode(_sum(rows, hops, bits), bits)
+    messages = encode(_sum(rows, hops, bits, devices.platform), bits)
     for hop in reversed(hops):
         messages = lax.all_gather(messages, hop.axes, axis_index_groups=hop.groups)
     return decode(messages, rows.shape[-1], bits).ravel()[: part.size].reshape(part.shape)

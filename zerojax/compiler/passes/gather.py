@@ -200,7 +200,9 @@ class _Scheduler:
         originals = {op.outs[0]: op.ins[0] for op in graph.ops if op.name == second_copy.KEEP}
         for op, needs in uses:
             full = buckets and sum(value.nbytes for value in buckets[-1].weights) >= limit
-            if not buckets or (full and any(value.active for value in op.ins)):
+            # A bias starts none: where backward adds it again, it waits for no recent work.
+            bias = op.name in ("add", "mul") and sum(v.nbytes for v in needs) < limit / 64
+            if not buckets or (full and not bias and any(value.active for value in op.ins)):
                 buckets.append(_Bucket(op))
             # A weight that is still whole has no use for its second copy.
             at_hand = {value for bucket in buckets[-2:] for value in bucket.weights}
