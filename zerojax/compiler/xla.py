@@ -8,9 +8,13 @@ from zerojax.compiler.passes.gather import BUCKET_BYTES
 
 def compiler_options(devices: Devices, offloads: bool = False) -> dict[str, Any]:
     """Other backends refuse the GPU's options, and TPUs overlap collectives by default."""
-    if devices.platform == "cpu" and offloads:
-        # The CPU backend drops barriers, and its usual order would load all the pieces first.
-        return {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+    if devices.platform == "cpu":
+        return {
+            # The CPU backend drops barriers, and its usual order would fetch all weights first.
+            "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+            # Or it copies each weight and moment before an update that may be skipped.
+            "xla_cpu_copy_insertion_use_region_analysis": True,
+        }
     if devices.platform != "gpu" or (devices.mesh.size == 1 and not offloads):
         return {}
     options: dict[str, Any] = {
@@ -23,7 +27,7 @@ def compiler_options(devices: Devices, offloads: bool = False) -> dict[str, Any]
     else:  # offload relies on the usual order to bound its memory
         # By default one collective is in flight, and starts as late as a cost model allows: a
         # reduction then finds the products taken by a gather. Our barriers bound an early start.
-        options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 4
+        options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 16
         options["xla_gpu_experimental_collective_start_as_early_as_possible"] = True
     # Merged any further, the first layer would wait for the weights of the last. XLA counts the
     # bytes of results, which for a reduce-scatter are shards.

@@ -36,7 +36,7 @@ def apply(graph: Graph, plan: Plan) -> None:
         for ops in _packets(body):
             first, dims = ops[0], [_settings(op)["dim"] for op in ops]
             merged = _gather if _function(first) is collectives.gather else _reduce
-            fn = functools.partial(merged, dims=dims, devices=plan.devices)
+            fn = functools.partial(merged, dims=dims, devices=_settings(first)["devices"])
             ins, outs = [op.ins[0] for op in ops], [op.outs[0] for op in ops]
             replaced |= {op: [] for op in ops} | {first: [first.beside(first.name, fn, ins, outs)]}
         body.ops = [new for op in body.ops for new in replaced.get(op, [op])]
@@ -67,7 +67,8 @@ def _packets(graph: Graph) -> Iterator[list[Op]]:
         level = max((depth.get(value, 0) for value in op.reads), default=0)
         if _is_plain(op) and op.outs[0].nbytes < PACKET_BYTES:
             level += 1
-            packets = alike[level, _function(op), _settings(op)["dim"] is None, op.outs[0].dtype]
+            kind = _function(op), _settings(op)["devices"], _settings(op)["dim"] is None
+            packets = alike[level, kind, op.outs[0].dtype]
             if sum(x.outs[0].nbytes for x in (*packets[-1], op)) > PACKET_BYTES:
                 packets.append([])
             packets[-1].append(op)
