@@ -1,6 +1,7 @@
 """`gather_group=`: the same numbers, and each weight crosses between groups once."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import pytest
 import steps
 
 from zerojax.compiler import hlo
+from zerojax.compiler.passes import pack
 
 TWO_GROUPS = [0, 0, 1, 1]
 LAYERS = 6
@@ -110,3 +112,19 @@ def test_recomputation_and_backward_share_one_gather(loss, make):
     plain = steps.step_for(functools.partial(loss, layer=jax.checkpoint(thrice)))
     step, _ = steps.check(plain, make_state, stage=3)
     assert gathers(step, make_state())[0] <= (2 * 3 * LAYERS + 2) * 4 * steps.WIDTH**2
+
+
+def test_packing_keeps_gathers_inside_the_group(monkeypatch):
+    def make_state():
+        widths = [steps.WIDTH, 144, *[steps.WIDTH] * 9]  # the widest sets the size of a bucket
+        shapes = enumerate(itertools.pairwise(widths))
+        return steps.state_of(
+            [jnp.array(steps.normal(i, *shape, scale=0.1)) for i, shape in shapes]
+        )
+
+    def loss(params, batch):
+        return jnp.mean(functools.reduce(lambda x, w: jnp.tanh(x @ w), params, batch["x"]) ** 2)
+
+    monkeypatch.setattr(pack, "applies", lambda plan: True)
+    step, state = steps.check(steps.step_for(loss), make_state, stage=3, gather_group=2)
+    assert gathers(step, make_state())[0] == sum(w.nbytes for w in state.params)

@@ -27,7 +27,7 @@ def compiled(step, state, batch, **options):
 
 @functools.cache
 def gpt(scan, bits=None, **options):
-    model = GPT(GPTConfig(32768, 1024, 32 if scan else 3, 2048, 16, scan=scan, attention="xla"))
+    model = GPT(GPTConfig(32768, 1024, 32 if scan else 3, 4096, 32, scan=scan, attention="xla"))
     state = jax.eval_shape(lambda: make_state(model, optax.adamw(1e-3), jax.random.key(0)))
     ids = jax.ShapeDtypeStruct((DEVICES, 1024), "int32")
     options |= {"quantize": {"weights": 8, "grads": bits}} if bits else {}
@@ -69,16 +69,29 @@ def test_zero_plus_plus_cuts_the_traffic_between_nodes():
     assert 3.8 <= plain.between_nodes / ours.between_nodes < 4.3
 
 
+def test_the_second_copy_takes_its_share_of_a_group():
+    def loss(params, x):
+        return functools.reduce(lambda x, w: x + jnp.tanh(x @ w), params, x).mean()
+
+    state = jax.eval_shape(lambda: steps.state_of([jnp.zeros((2048, 2048))] * 32))
+    step = zerojax.wrap(steps.step_for(loss), mesh=h100_mesh(DEVICES), stage=3, gather_group=8)
+    found = step.report(state, jax.ShapeDtypeStruct((4 * DEVICES, 2048), "float32"))
+    weight = 4 * 2048**2
+    assert (
+        30 * weight / 8 < found.temporary_bytes < 32 * weight / 8 + 6 * weight
+    )  # and those in flight
+
+
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scanned"])
 def test_stage_3_computes_while_it_gathers_and_reduces(scan):
     found = [c for c in gpt(scan)[0] if c.kind != "all-reduce"]  # those are of scalars and biases
     assert all(c.kernels_beside for c in found[1:-1])
     # Nothing as long as a product can run before the first one's weights, or after the last.
     last = max(c.products_before + c.products_beside for c in found)
-    bare = [c for c in found if not c.products_beside]
+    bare = [c for c in found if not c.products_beside and c.bytes > 2**17]  # biases aside
     assert {(c.kind, c.products_before, c.times) for c in bare} <= {
         ("all-gather", 0, 1),
         ("reduce-scatter", last, 1),
     }
-    table, layer = 2 * 32768 * 2048, 2 * 12 * 2048**2
+    table, layer = 2 * 32768 * 4096, 2 * 12 * 4096**2
     assert sum(c.bytes for c in bare) < 2 * (table + layer)
