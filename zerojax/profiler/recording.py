@@ -120,7 +120,12 @@ def count(step: Any, *args: Any, **kwargs: Any) -> Flops:
 
 def _wait() -> None:
     # Not only for the result: a step that changes NNX objects in place may return nothing.
-    jax.block_until_ready(jax.live_arrays())
+    for array in jax.live_arrays():
+        try:
+            array.block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            if "donated" not in str(error):  # a view of a donated buffer still counts as live
+                raise
 
 
 class Recording:
