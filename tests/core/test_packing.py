@@ -9,12 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from steps import assert_close, batch, normal, shards, state_of, wrap
 
-from zerojax.compiler.passes import pack
+from zerojax.compiler import collectives
+from zerojax.compiler.devices import Devices
 
 
 @pytest.fixture(autouse=True)
 def packed(monkeypatch):
-    monkeypatch.setattr(pack, "applies", lambda plan: True)
+    monkeypatch.setattr(Devices, "uses_gloo", True)
+    collectives.reduce.clear_cache()
+    yield
+    collectives.reduce.clear_cache()
 
 
 @pytest.mark.parametrize(
@@ -57,5 +61,10 @@ def test_twelve_layers_take_a_few_round_trips():
     step = wrap(steps.step_for(narrow_layers), stage=1)
     sent = step.report(state, batch()).collectives
     assert {kind: entry["count"] for kind, entry in sent.items()} == dict.fromkeys(
-        ("all-gather", "all-reduce", "reduce-scatter"), 1
+        ("all-gather", "all-reduce", "all-to-all"), 1
     )
+
+
+def test_half_precision_gradients_are_sent_in_two_bytes():
+    step, _ = steps.check(steps.train_step, tolerance=(0.02, 1e-3), precision="bf16")
+    assert step.report(state_of(), batch()).collectives["all-to-all"]["dtypes"] == ["u16"]

@@ -109,6 +109,8 @@ def reduce(
         rest = (*rest, *devices.shard_axes)
 
     def along(part: jax.Array, dim: int) -> jax.Array:
+        if devices.uses_gloo and jnp.issubdtype(part.dtype, jnp.floating):
+            return _swap_and_sum(part, dim, devices)
         return lax.psum_scatter(part, devices.shard_axes, scatter_dimension=dim, tiled=True)
 
     def exact(total: jax.Array) -> jax.Array:
@@ -132,6 +134,15 @@ def reduce(
     padded = pad(parts, (len(parts), *padded_shape(shape, dim, devices.shards)))
     total = _on_each(devices, on_device, *specs)(padded)
     return trim(total, shape if across else (devices.groups, *shape))
+
+
+def _swap_and_sum(part: jax.Array, dim: int, devices: Devices) -> jax.Array:
+    """A reduce-scatter. That of gloo is slower, and is given half-precision floats widened."""
+    raw = lax.bitcast_convert_type(part, f"uint{8 * part.dtype.itemsize}")
+    raw = raw.reshape(*part.shape[:dim], devices.shards, -1, *part.shape[dim + 1 :])
+    pieces = lax.bitcast_convert_type(lax.all_to_all(raw, devices.shard_axes, dim, dim), part.dtype)
+    wide = pieces.astype(jnp.promote_types(part.dtype, jnp.float32))
+    return functools.reduce(jnp.add, jnp.unstack(wide, axis=dim)).astype(part.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("fn", "params", "axes", "devices"))

@@ -156,6 +156,11 @@ class Devices:
             return 1
         return len({device.process_index for device in self.mesh.devices.flat})
 
+    @property
+    def uses_gloo(self) -> bool:
+        """Whether collectives pass between CPU processes, over TCP."""
+        return self.platform == "cpu" and self.processes > 1
+
     @functools.cached_property
     def feeders(self) -> int:
         """How many times the rows that this process passes go into the whole batch.

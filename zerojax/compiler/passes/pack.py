@@ -26,8 +26,7 @@ PACKET_BYTES = 16 << 20  # each is one more copy, and past this a round trip no 
 def applies(plan: Plan) -> bool:
     """Streamed weights keep their own collectives, whose order bounds their memory."""
     devices = plan.devices
-    networked = devices.platform == "cpu" and devices.processes > 1
-    return networked and not devices.model_axes and not plan.options.offload_params
+    return devices.uses_gloo and not devices.model_axes and not plan.options.offload_params
 
 
 def apply(graph: Graph, plan: Plan) -> None:
