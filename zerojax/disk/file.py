@@ -31,6 +31,14 @@ def whole_pages(size: int) -> int:
     return size + -size % PAGE
 
 
+def _allocate(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Direct I/O pins each page and hands it to the disk by itself, so huge ones cost less.
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or a kernel without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def file_for(disk: Disk, needed: int) -> "File":
     """This process's file, if it can grow to `needed` bytes."""
     wanted = f"Offloading needs {format_bytes(needed)} ({needed} bytes) in {disk.path}"
@@ -114,7 +122,7 @@ class File:
         The memory is reused only once nothing refers to it: JAX may alias what it is given.
         """
         wanted = whole_pages(size) + PAGE
-        memory = self._reuse(wanted) or mmap.mmap(-1, wanted, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = self._reuse(wanted) or _allocate(wanted)
         pages = np.frombuffer(memory, np.uint8)
         weakref.finalize(pages, self._spare.append, memory)
         return pages[offset % PAGE :][:size]
