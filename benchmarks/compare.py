@@ -39,6 +39,7 @@ def make_parser():
     add("--budget", type=float, default=math.inf, metavar="SECONDS", help="for the whole run")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="for each phase of a run")
     add("--overlap", type=int, help="runs that set up at once: 1 on the CPU, or one for each core")
+    add("--plain-malloc", action="store_true", help="on the CPU, leave glibc's malloc as it is")
     add("--output", type=Path, default=Path("comparison"), help="the folder for the results")
     add("--cache", type=Path, default=Path.home() / ".cache/zerojax-compare", help="compiled code")
     add("--list", action="store_true", help="print the names of the cases, and run nothing")
@@ -101,9 +102,8 @@ def main():
         parser.error(f"--peer-python {args.peer_python} is not a program")
     cores = len(os.sched_getaffinity(0))
     overlap = args.overlap or (cores if args.suite == "gpu" else 1)
-    settings = scheduler.Settings(
-        os.path.abspath(peer_python), args.cache.resolve(), overlap, args.timeout, args.budget
-    )
+    paths = os.path.abspath(peer_python), args.cache.resolve()
+    settings = scheduler.Settings(*paths, overlap, args.timeout, args.budget, args.plain_malloc)
     engines = [engine for engine in ENGINES if engine in args.engines]
     tasks = dict.fromkeys(t for case in cases for e in engines for t in tasks_of(e, case))
     machine = {"processor": platform.machine(), "cores": cores, "devices": cases[0].devices}

@@ -25,6 +25,8 @@ _BENCHMARKS = Path(__file__).resolve().parents[1]
 # Autotuning runs kernels and keeps their memory, which would disturb the task that has the GPU.
 # cuBLAS's own heuristics choose the matrix products instead, as they do for PyTorch.
 _NO_AUTOTUNING = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+# By default glibc returns large buffers to the kernel, and each step faults their pages in again.
+_KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "-1"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Settings:
     overlap: int
     timeout: float
     budget: float
+    plain_malloc: bool
 
 
 def _free_port():
@@ -69,6 +72,8 @@ def _environment(task, python, port, settings):
         "NCCL_SOCKET_IFNAME": "lo",
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(task.ranks)),
     }
+    if not gpu and not settings.plain_malloc:
+        fixed |= _KEEP_MEMORY
     if gpu and settings.overlap > 1:
         fixed["XLA_FLAGS"] = prepend("XLA_FLAGS", _NO_AUTOTUNING, separator=" ")
     return defaults | dict(os.environ) | fixed
