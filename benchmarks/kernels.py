@@ -30,8 +30,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from kernels_timing import wall_ms
 
 import zerojax
+from zerojax.compiler.devices import Devices
 from zerojax.compiler.evaluate import evaluate
-from zerojax.compiler.layout import Devices, Layout
+from zerojax.compiler.layout import Layout
 from zerojax.compiler.passes import fuse
 from zerojax.compiler.trace import trace
 from zerojax.topology import data_mesh

@@ -21,7 +21,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import zerojax
-from zerojax.compiler.layout import Devices, Layout
+from zerojax.compiler.devices import Devices
+from zerojax.compiler.layout import Layout
 from zerojax.models import GPT, GPTConfig, make_batch, make_state, train_step
 from zerojax.topology import data_mesh
 

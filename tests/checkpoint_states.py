@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import zerojax
-from zerojax.compiler.layout import Devices, Layout
+from zerojax.compiler.devices import Devices
+from zerojax.compiler.layout import Layout
 from zerojax.state import from_host
 from zerojax.topology import data_mesh
 

@@ -11,11 +11,11 @@ from jax.sharding import Mesh
 from zerojax import distributed
 from zerojax.compiler import annotations, draws, tensor
 from zerojax.compiler.call import NUMBERS, Flattener, Spec, paths_of, spec_of
-from zerojax.compiler.devices import for_user
+from zerojax.compiler.devices import Devices, for_user
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.flow import Flow
 from zerojax.compiler.graph import Graph, Op, Split, Value, clone, prune
-from zerojax.compiler.layout import Devices, Layout, pad, trim
+from zerojax.compiler.layout import Layout, pad, trim
 from zerojax.compiler.staging import Staged, Stager
 from zerojax.disk.file import file_for
 from zerojax.disk.leaf import OnDisk

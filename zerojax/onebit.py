@@ -11,7 +11,7 @@ from jax.core import Tracer
 
 from zerojax.compiler.onebit_op import Settings, onebit_p
 from zerojax.errors import ConfigError, StepError
-from zerojax.optimizers import Scalar, Scheduled, _check_leaves, _check_number
+from zerojax.optimizers import Scalar, Scheduled, check_leaves, check_number
 
 
 def onebit_adam(
@@ -44,20 +44,20 @@ def onebit_adam(
     """
     numbers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps}
     for name, value in (numbers | {"weight_decay": weight_decay}).items():
-        _check_number(name, value)
+        check_number(name, value)
     whole = "a whole number of updates, from 1 to 2**31 - 1"
     _require("freeze_step", freeze_step, lambda x: 1 <= x < 2**31 and x % 1 == 0, whole)
     limit = math.inf if max_update is None else max_update
     _require("max_update", limit, lambda x: x > 0, "a positive number, or None")
 
     def init(params: Any) -> Any:
-        _check_leaves("params", params)
+        check_leaves("params", params)
         if any(map(jnp.iscomplexobj, jax.tree.leaves(params))):
             raise StepError("A complex weight has no sign for onebit_adam to send. Use fused_adam.")
         return optax.scale_by_adam().init(params)
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        _check_leaves("grads", updates)
+        check_leaves("grads", updates)
         floats = (b1(state.count) if callable(b1) else b1, b2, eps, limit)
         settings = Settings(
             state.count,

@@ -29,7 +29,7 @@ _LIMITS = {"b1": _BELOW_ONE, "b2": _BELOW_ONE}
 _SCHEDULED = ("learning_rate", "b1", "weight_decay")
 
 
-def _check_number(name: str, value: Any) -> None:
+def check_number(name: str, value: Any) -> None:
     # `optax.inject_hyperparams` builds the optimizer anew inside the step, from tracers.
     if isinstance(value, Tracer) or (name in _SCHEDULED and callable(value)):
         return
@@ -49,7 +49,7 @@ def _moment_dtype(name: str, value: Any) -> Any:
     raise ConfigError(f"{name}={value!r} is not valid. Use jnp.float32, jnp.bfloat16 or None.")
 
 
-def _check_leaves(name: str, tree: Any) -> None:
+def check_leaves(name: str, tree: Any) -> None:
     for path, leaf in jax.tree.leaves_with_path(tree):
         dtype = getattr(leaf, "dtype", type(leaf))
         if not jnp.issubdtype(dtype, jnp.inexact):
@@ -111,7 +111,7 @@ def _fused(
     **numbers: Any,
 ) -> optax.GradientTransformationExtraArgs:
     for key, value in numbers.items():
-        _check_number(key, value)
+        check_number(key, value)
     if not (isinstance(bias_correction, bool) or bias_correction == "step_size"):
         raise ConfigError(
             f"bias_correction={bias_correction!r} is not valid. Use True, False or 'step_size'."
@@ -120,7 +120,7 @@ def _fused(
     reads_params = rule.trust_ratio or rule.decay is not None
 
     def init(params: Any) -> Any:
-        _check_leaves("params", params)
+        check_leaves("params", params)
         adam, *others = twin().init(params)
         mu, nu = optax.tree.cast(adam.mu, mu_dtype), optax.tree.cast(adam.nu, nu_dtype)
         return (optax.ScaleByAdamState(adam.count, mu, nu), *others)
@@ -128,7 +128,7 @@ def _fused(
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         if params is None and reads_params:
             raise StepError(f"{name} reads the weights. Call update(grads, opt_state, params).")
-        _check_leaves("grads", updates)
+        check_leaves("grads", updates)
         adam, *others = state
         # The twin's later stages hold nothing but the counts of their own schedules.
         counts = {"learning_rate": others[-1], "weight_decay": others[:-1]}

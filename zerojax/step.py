@@ -17,7 +17,8 @@ from zerojax.binding import Binding, Copies
 from zerojax.compiler import _compat
 from zerojax.compiler.analysis import Input, analyse
 from zerojax.compiler.call import Call, Flattener, require_hashable, spec_of
-from zerojax.compiler.layout import Devices, Layout
+from zerojax.compiler.devices import Devices
+from zerojax.compiler.layout import Layout
 from zerojax.compiler.program import Program
 from zerojax.compiler.staging import Stager
 from zerojax.errors import ConfigError, StepError, is_out_of_memory

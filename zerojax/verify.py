@@ -13,7 +13,7 @@ from zerojax.binding import Binding, Copies
 from zerojax.compiler.analysis import HALF, Input, analyse
 from zerojax.compiler.call import Call
 from zerojax.compiler.classify import Role
-from zerojax.compiler.layout import Devices
+from zerojax.compiler.devices import Devices
 from zerojax.compiler.program import Program
 from zerojax.compiler.staging import Stager
 from zerojax.distributed.arrays import is_key

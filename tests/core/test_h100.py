@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import zerojax
 from zerojax.birth import Birth
-from zerojax.compiler.layout import Devices, Layout
+from zerojax.compiler.devices import Devices
+from zerojax.compiler.layout import Layout
 from zerojax.models import GPT, GPTConfig, make_state, train_step
 from zerojax.topology import h100_mesh
 

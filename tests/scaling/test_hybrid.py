@@ -21,7 +21,8 @@ import zerojax
 from zerojax import state as state_module
 from zerojax import topology
 from zerojax.compiler import hlo
-from zerojax.compiler.layout import Devices, Layout
+from zerojax.compiler.devices import Devices
+from zerojax.compiler.layout import Layout
 from zerojax.options import Options
 
 

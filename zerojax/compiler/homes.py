@@ -15,7 +15,8 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import PartitionSpec as P
 
-from zerojax.compiler.layout import Devices, Layout, pad, trim
+from zerojax.compiler.devices import Devices
+from zerojax.compiler.layout import Layout, pad, trim
 from zerojax.disk.file import PIECE_BYTES
 from zerojax.disk.traffic import Traffic
 from zerojax.options import Disk

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zerojax.compiler.layout import Devices
+from zerojax.compiler.devices import Devices
 from zerojax.compiler.passes.gather import BUCKET_BYTES
 
 

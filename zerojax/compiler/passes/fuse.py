@@ -20,9 +20,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import pallas_kernels
+from zerojax.compiler.devices import Devices
 from zerojax.compiler.fused_op import update_p
 from zerojax.compiler.graph import Graph, Op, Value, prune, sort
-from zerojax.compiler.layout import Devices, Layout, pad, trim
+from zerojax.compiler.layout import Layout, pad, trim
 from zerojax.compiler.passes.fuse_patterns import Matcher, Scaled, Update, compute, scalars_in
 
 

@@ -6,10 +6,10 @@ import numpy as np
 from jax import lax
 
 from zerojax.compiler import classify, tensor
+from zerojax.compiler.devices import Devices
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.flow import Flow
 from zerojax.compiler.graph import Edits, Graph, Op, Value, prune, redefine
-from zerojax.compiler.layout import Devices
 
 
 def apply(graph: Graph, devices: Devices) -> None:

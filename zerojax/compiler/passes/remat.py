@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler import rows
 from zerojax.compiler.classify import BACKWARD
+from zerojax.compiler.devices import Devices
 from zerojax.compiler.graph import (
     PRODUCTS,
     Edits,
@@ -31,7 +32,6 @@ from zerojax.compiler.graph import (
     substitute,
     walk,
 )
-from zerojax.compiler.layout import Devices
 from zerojax.options import Options
 
 
