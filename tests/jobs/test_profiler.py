@@ -98,11 +98,7 @@ def tiny_job(**options):
 def test_a_profile_is_one_real_step_with_its_time_and_trace(tmp_path):
     step, state, batch = tiny_job(stage=3, microbatches=2, min_shard_size=0)
     state, _ = step(state, batch)
-    table = state.params["tokens"]["embedding"]
-    parts = [shard.data for shard in table.addressable_shards]
-    view = jax.make_array_from_single_device_arrays(table.shape, table.sharding, parts)
     (state, _), profile = zerojax.profile(step, state, batch, trace=tmp_path)
-    del view  # it has outlived its donated buffers
     assert int(state.step) == 2
     for phase in ("forward", "backward", "communication", "update"):
         assert 0 < profile.phases[phase] < profile.seconds

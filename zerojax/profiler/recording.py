@@ -124,7 +124,7 @@ def _wait() -> None:
         try:
             array.block_until_ready()
         except jax.errors.JaxRuntimeError as error:
-            if "donated" not in str(error):  # a view of a donated buffer still counts as live
+            if "donated" not in str(error):  # JAX can list an array whose buffer is gone
                 raise
 
 
