@@ -194,8 +194,9 @@ class Step:
         self._calls += 1
         # A first run has waited for the compiler anyway, and so runs out of memory in here.
         if not signature.has_run or (self._calls % _CPU_RUN_AHEAD == 0 and self._simulated):
+            awaited = leaves if binding.witness is None else [leaves[binding.witness]]
             jax.block_until_ready(
-                [x for x in leaves if isinstance(x, jax.Array | Padded) and not x.is_deleted()]
+                [x for x in awaited if isinstance(x, jax.Array | Padded) and not x.is_deleted()]
             )
             signature.has_run = True
         if program.guard:

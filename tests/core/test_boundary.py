@@ -386,3 +386,21 @@ def test_a_step_that_grows_its_state_is_refused():
 
     with pytest.raises(StepError, match=r"state\['losses'\] with shape \(0,\)"):
         wrap(step)({"trained": state_of(), "losses": jnp.zeros(0)}, batch())
+
+
+def test_the_cycle_collector_is_left_as_it_was_even_after_an_error():
+    with pytest.raises(StepError):
+        wrap(train_step)(state_of(), batch(rows=5))
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        wrap(train_step)(state_of(), batch())
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+
+def test_a_second_wrap_lowers_to_the_same_program_for_the_persistent_cache():
+    options = {"stage": 3, "microbatches": 2, "precision": "bf16", "remat": "layers"}
+    texts = [wrap(train_step, **options).lower(state_of(), batch()).as_text() for _ in range(2)]
+    assert texts[0] == texts[1]

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import jax.numpy as jnp
 import numpy as np
 
-from zerojax.compiler import batch, classify
+from zerojax.compiler import batch, classify, collector
 from zerojax.compiler.call import Spec, both_spellings
 from zerojax.compiler.classify import Role
 from zerojax.compiler.flow import Flow
@@ -118,6 +118,7 @@ class _Draft:
         return {i.leaf for i in self.trained if i.leaf not in bare or self.result(i) in direct}
 
 
+@collector.paused()
 def analyse(stager: Stager, options: Options, processes: int) -> Analysis:
     """Traces and classifies a call. With several processes, each passes a part of the batch."""
     draft = _Draft(stager, stager.first())

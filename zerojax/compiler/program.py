@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from zerojax.compiler import plan, xla
+from zerojax.compiler import collector, plan, xla
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.call import Call
 from zerojax.compiler.classify import Role
@@ -54,6 +54,7 @@ class Program:
       offload: Set if some of the inputs are in host memory or on disk.
     """
 
+    @collector.paused()
     def __init__(self, analysis: Analysis, call: Call, devices: Devices, options: Options) -> None:
         self.analysis, self.devices, self.options = analysis, devices, options
         _check(analysis, devices, options)
@@ -155,6 +156,7 @@ class Program:
         return results + outputs[len(outputs) - len(own) :]
 
     @functools.cached_property
+    @collector.paused()
     def traced(self) -> jax.stages.Traced:
         graph, devices = self.analysis.graph, self.devices
         own = graph.inputs[len(self.analysis.inputs) :]
@@ -179,6 +181,7 @@ class Program:
             return jitted.trace(*shapes)
 
     @functools.cached_property
+    @collector.paused()
     def lowered(self) -> jax.stages.Lowered:
         devices = self.devices
         on_disk = any(isinstance(self.plan.layouts[item.value].store, Disk) for item in self.fed)
