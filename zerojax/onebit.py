@@ -11,7 +11,7 @@ from jax.core import Tracer
 
 from zerojax.compiler.onebit_op import Settings, onebit_p
 from zerojax.errors import ConfigError, StepError
-from zerojax.optimizers import Scalar, Scheduled, check_leaves, check_number
+from zerojax.optimizers import Scalar, Scheduled, check_leaves, check_number, update_leaves
 
 
 def onebit_adam(
@@ -64,20 +64,9 @@ def onebit_adam(
             freeze_step if isinstance(freeze_step, Tracer) else np.asarray(freeze_step, np.int32),
             *(jnp.asarray(x, np.float32) for x in floats),
         )
-        grads, tree = jax.tree.flatten_with_path(updates, is_leaf=lambda x: x is None)
-        results = []
-        for (path, grad), *moments in zip(grads, *map(tree.flatten_up_to, state[1:])):
-            if grad is None:
-                results.append((None, *moments))
-                continue
-            if np.shape(grad) != np.shape(moments[0]):
-                raise StepError(
-                    f"grads{jax.tree_util.keystr(path)} has shape {np.shape(grad)}, but its "
-                    f"moments have {np.shape(moments[0])}. Initialise onebit_adam with the weights "
-                    "that it trains."
-                )
-            results.append(onebit_p.bind(*settings, *map(jnp.asarray, (grad, *moments))))
-        directions, mu, nu = (tree.unflatten([leaf[k] for leaf in results]) for k in range(3))
+        directions, mu, nu = update_leaves(
+            "onebit_adam", lambda arrays: onebit_p.bind(*settings, *arrays), updates, [*state[1:]]
+        )
         return directions, optax.ScaleByAdamState(optax.safe_increment(state.count), mu, nu)
 
     decays = mask is not None or not isinstance(weight_decay, int | float) or weight_decay != 0

@@ -100,6 +100,31 @@ def _hyper(
     return Hyper(*(jnp.asarray(x, float) for x in hyper))
 
 
+def update_leaves(
+    name: str, update_leaf: Callable[..., Any], grads: Any, trees: list[Any], *settings: Any
+) -> list[Any]:
+    """The trees of updates and of both new moments. A leaf with no gradient keeps its moments.
+
+    `trees` holds the two moments, and the weights if they are read. `update_leaf` takes a list of a
+    leaf's gradient and its arrays from those, then its entry in each tree of `settings`.
+    """
+    leaves, tree = jax.tree.flatten_with_path(grads, is_leaf=lambda x: x is None)
+    results = []
+    for (path, grad), *entries in zip(leaves, *map(tree.flatten_up_to, [*trees, *settings])):
+        arrays, own = entries[: len(trees)], entries[len(trees) :]
+        if grad is None:
+            results.append((None, *arrays[:2]))
+            continue
+        if any(np.shape(x) != np.shape(grad) for x in arrays):
+            raise StepError(
+                f"grads{jax.tree_util.keystr(path)} has shape {np.shape(grad)}, but {name} got "
+                f"moments and weights of shapes {[np.shape(x) for x in arrays]}. "
+                "Initialise the optimizer with the weights that it trains."
+            )
+        results.append(update_leaf([jnp.asarray(x) for x in (grad, *arrays)], *own))
+    return [tree.unflatten([leaf[k] for leaf in results]) for k in range(3)]
+
+
 def _fused(
     name: str,
     rule: Rule,
@@ -140,22 +165,12 @@ def _fused(
         }
         count = optax.safe_increment(adam.count)
         hyper = _hyper(rule, bias_correction, count, now)  # pyright: ignore[reportArgumentType]
-        grads, tree = jax.tree.flatten_with_path(updates, is_leaf=lambda x: x is None)
-        trees = [_decay_flags(mask, updates), adam.mu, adam.nu, *[params] * reads_params]
-        results = []
-        for (path, grad), decayed, *arrays in zip(grads, *map(tree.flatten_up_to, trees)):
-            if grad is None:
-                results.append((None, *arrays[:2]))
-                continue
-            if any(np.shape(x) != np.shape(grad) for x in arrays):
-                raise StepError(
-                    f"grads{jax.tree_util.keystr(path)} has shape {np.shape(grad)}, but {name} got "
-                    f"moments and weights of shapes {[np.shape(x) for x in arrays]}. "
-                    "Initialise the optimizer with the weights that it trains."
-                )
-            operands = map(jnp.asarray, (grad, *arrays))
-            results.append(update_p.bind(*hyper, *operands, rule=rule, decayed=decayed))
-        changes, mu, nu = (tree.unflatten([leaf[k] for leaf in results]) for k in range(3))
+
+        def update_leaf(operands: list[jax.Array], decayed: bool) -> Any:
+            return update_p.bind(*hyper, *operands, rule=rule, decayed=decayed)
+
+        trees, flags = [adam.mu, adam.nu, *[params] * reads_params], _decay_flags(mask, updates)
+        changes, mu, nu = update_leaves(name, update_leaf, updates, trees, flags)
         others = jax.tree.map(optax.safe_increment, others)
         return changes, (optax.ScaleByAdamState(count, mu, nu), *others)
 
