@@ -16,6 +16,7 @@ import sys
 from typing import Any
 
 from zerojax import arguments
+from zerojax.units import format_keywords
 
 # Heading, key and format.
 _COLUMNS = (
@@ -51,10 +52,8 @@ def _row(result: dict[str, Any]) -> str:
     if "error" in result:
         return f"{_line([str(result['stage'])])}  {result['error']}"
     row = _line(["-" if result[key] is None else show(result[key]) for _, key, show in _COLUMNS])
-    chosen = (
-        f"{name}={value!r}" for name, value in (result["auto"] or {}).get("chosen", {}).items()
-    )
-    return f"{row}  auto: {', '.join(chosen)}" if result["auto"] else row
+    auto = result["auto"]
+    return f"{row}  auto: {format_keywords(auto['chosen'])}" if auto else row
 
 
 def _json(result: dict[str, Any]) -> str:

@@ -36,11 +36,6 @@ def _by_layer(
     return lax.fori_loop(0, len(x), lambda i, out: out.at[i].set(along(x[i], dim - 1)), into)
 
 
-def _on_each(devices: Devices, fn: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
-    """Every axis is manual: around a collective, XLA would gather over the model's axes first."""
-    return jax.shard_map(fn, mesh=devices.mesh, in_specs=ins, out_specs=outs, check_vma=False)
-
-
 @functools.partial(jax.jit, static_argnames=("devices", "dim", "model", "bits"))
 def gather(
     x: jax.Array,
@@ -71,7 +66,7 @@ def gather(
     padded = pad(x, padded_shape(x.shape, dim, devices.shards))
     fits = into is not None and (into.shape, into.dtype) == (padded.shape, x.dtype)
     whole = devices.split(None, model)
-    run = _on_each(devices, on_device, (devices.split(dim, model), whole), whole)
+    run = devices.on_all_axes(on_device, (devices.split(dim, model), whole), whole)
     return trim(run(padded, into if fits else None), x.shape)
 
 
@@ -83,7 +78,7 @@ def own_shard(x: jax.Array, *, devices: Devices, dim: int, model: Split = ()) ->
         size = whole.shape[dim] // devices.shards
         return lax.dynamic_slice_in_dim(whole, lax.axis_index(devices.shard_axes) * size, size, dim)
 
-    run = _on_each(devices, on_device, devices.split(None, model), devices.split(dim, model))
+    run = devices.on_all_axes(on_device, devices.split(None, model), devices.split(dim, model))
     return trim(run(pad(x, padded_shape(x.shape, dim, devices.shards))), x.shape)
 
 
@@ -132,7 +127,7 @@ def reduce(
     by_group = P(devices.replica_axes, *sharded)
     specs = by_device if within else by_group, sharded if across else by_group
     padded = pad(parts, (len(parts), *padded_shape(shape, dim, devices.shards)))
-    total = _on_each(devices, on_device, *specs)(padded)
+    total = devices.on_all_axes(on_device, *specs)(padded)
     return trim(total, shape if across else (devices.groups, *shape))
 
 
@@ -182,4 +177,4 @@ def squared_norms(
         return lax.psum(squares(local) / np.float32(devices.size(axes) // np.array(pieces)), axes)
 
     padded = [pad(x, padded_shape(x.shape, dim, devices.shards)) for x, dim in zip(arrays, dims)]
-    return _on_each(devices, on_device, specs, P())(*padded)
+    return devices.on_all_axes(on_device, specs, P())(*padded)

@@ -218,6 +218,13 @@ class Devices:
             spec = P(*[entry or P.UNCONSTRAINED for entry in (*spec, *[None] * x.ndim)[: x.ndim]])
         return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
+    def on_all_axes(self, fn: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
+        """`on_each`, with the model axes manual too.
+
+        XLA would gather over those around a collective, a kernel or the flattening of a leaf.
+        """
+        return jax.shard_map(fn, mesh=self.mesh, in_specs=ins, out_specs=outs, check_vma=False)
+
     def on_each(
         self, fn: Callable[..., Any], ins: Any, outs: Any, model: Split = ()
     ) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -113,11 +113,6 @@ class _Group:
             for u, x in zip(self.updates, self.layouts)
         ]
 
-    def _on_shards(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
-        # Every axis is manual, the user's too: XLA cannot partition a kernel, and would gather.
-        mesh = self.devices.mesh
-        return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-
     def _padded(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         return [pad(x, layout.stored_shape) for x, layout in zip(arrays, self.layouts, strict=True)]
 
@@ -163,7 +158,7 @@ class _Group:
         def run(*args: Any) -> list[jax.Array]:
             trees = [self._padded(args[len(scalars) + k :: 4]) for k in range(4)]
             specs = (self.specs,) * 3
-            on_shards = self._on_shards(on_device, (P(), weights, *specs), specs)
+            on_shards = self.devices.on_all_axes(on_device, (P(), weights, *specs), specs)
             new = (x for leaf in zip(*on_shards(args[: len(scalars)], *trees)) for x in leaf)
             return [trim(x, twins.get(out, out).shape) for x, out in zip(new, outs)]
 
@@ -190,7 +185,7 @@ class _Group:
             return lax.psum(sums / np.array(self.copies, np.float32), self.axis_name)
 
         def run(*arrays: jax.Array) -> jax.Array:
-            return self._on_shards(on_device, (self.specs,), P())(self._padded(arrays))
+            return self.devices.on_all_axes(on_device, (self.specs,), P())(self._padded(arrays))
 
         sums = Value((len(grads),), jnp.result_type(np.float32, *(grad.dtype for grad in grads)))
         return self.updates[0].ops[0].beside("fused_squares", run, grads, [sums])

@@ -256,11 +256,6 @@ def _by_copy(devices: Devices) -> P:
     return P(devices.model_axes or None)
 
 
-def _manual(fn: Callable[..., Any], ins: Any, outs: Any, devices: Devices) -> Callable[..., Any]:
-    # The model's axes too: XLA would gather a sharded leaf to flatten it.
-    return jax.shard_map(fn, mesh=devices.mesh, in_specs=ins, out_specs=outs, check_vma=False)
-
-
 def _leaf_specs(devices: Devices, spec: P) -> tuple[P, ...]:
     return _own(devices, spec), spec, spec, _own(devices, spec)
 
@@ -282,7 +277,7 @@ def _exchange(*operands: Any, specs: tuple[P, ...], devices: Devices) -> Any:
     common = _by_copy(devices)
     own = _own(devices, common)
     ins = P(), own, [_leaf_specs(devices, spec) for spec in specs]
-    run = _manual(on_device, ins, (own, common, common, own), devices)
+    run = devices.on_all_axes(on_device, ins, (own, common, common, own))
     return run(settings, server, list(zip(*[iter(arrays)] * len(signs.Leaf._fields))))
 
 
@@ -307,7 +302,7 @@ def _finish(*operands: Any, spec: P, devices: Devices) -> Any:
 
     common = _by_copy(devices)
     ins = P(), _leaf_specs(devices, spec), _own(devices, common), common, common
-    return _manual(on_device, ins, (spec, spec, spec, _own(devices, spec)), devices)(*operands)
+    return devices.on_all_axes(on_device, ins, (spec, spec, spec, _own(devices, spec)))(*operands)
 
 
 def _estimate(*parts: jax.Array, specs: tuple[P, ...], devices: Devices) -> jax.Array:
@@ -320,4 +315,4 @@ def _estimate(*parts: jax.Array, specs: tuple[P, ...], devices: Devices) -> jax.
         squares = signs.estimated_squares(local, weights, devices.data_axes)
         return lax.psum(squares, devices.model_axes) if devices.model_axes else squares
 
-    return _manual(on_device, tuple(_own(devices, spec) for spec in specs), P(), devices)(*parts)
+    return devices.on_all_axes(on_device, tuple(_own(devices, spec) for spec in specs), P())(*parts)
