@@ -62,15 +62,18 @@ def _packets(graph: Graph) -> Iterator[list[Op]]:
     """Collectives are independent if the longest chain of them that leads to each is as long."""
     depth: dict[Value, int] = {}
     alike: dict[Any, list[list[Op]]] = defaultdict(lambda: [[]])
+    filled: dict[Any, int] = defaultdict(int)  # the bytes in the last packet of each kind
     for op in graph.ops:
         level = max((depth.get(value, 0) for value in op.reads), default=0)
         if _is_plain(op) and op.outs[0].nbytes < PACKET_BYTES:
             level += 1
             kind = _function(op), _settings(op)["devices"], _settings(op)["dim"] is None
-            packets = alike[level, kind, op.outs[0].dtype]
-            if sum(x.outs[0].nbytes for x in (*packets[-1], op)) > PACKET_BYTES:
-                packets.append([])
-            packets[-1].append(op)
+            key, size = (level, kind, op.outs[0].dtype), op.outs[0].nbytes
+            filled[key] += size
+            if filled[key] > PACKET_BYTES:
+                alike[key].append([])
+                filled[key] = size
+            alike[key][-1].append(op)
         depth.update(dict.fromkeys(op.outs, level))
     return (ops for packets in alike.values() for ops in packets if len(ops) > 1)
 

@@ -60,7 +60,8 @@ def apply(analysis: Analysis, dtype: np.dtype, scale: Value | None) -> None:
             caster.lookup(op)
     caster.edits.apply(graph)
     prune(graph)
-    _sum_the_halves(graph, dtype)
+    if dtype == jnp.bfloat16:
+        _sum_the_halves(graph, dtype)
     if any(weight.model for weight in weights):
         _add_the_halves(graph, dtype)
     _narrow_stacks(graph, dtype)
@@ -217,7 +218,7 @@ def _sum_the_halves(graph: Graph, dtype: np.dtype) -> None:
         if not (wide.active and wide.dtype == _F32 and len(others) == 1):
             continue
         narrow = others[0]
-        if narrow.name == CAST and narrow.outs[0].dtype == dtype == jnp.bfloat16:
+        if narrow.name == CAST and narrow.outs[0].dtype == dtype:
             half = narrow.outs[0]
             hold = barrier(narrow, [redefine(narrow, half)])  # or XLA would undo the two casts
             hold.outs, op.ins = [half], [wide.like()]
