@@ -133,9 +133,8 @@ class Report:
             compression=_compression(program),
             replicated=sorted(replicated, key=lambda leaf: -leaf["bytes"]),
             optimizer_kernel=_kernel(program.kernels),
-            notes=[f"The batch was not followed: {analysis.obstacle}."]
-            if analysis.obstacle
-            else [],
+            notes=[f"The batch was not followed: {analysis.obstacle}."] * bool(analysis.obstacle)
+            + analysis.notes,
         )
 
     def to_dict(self) -> dict[str, Any]:

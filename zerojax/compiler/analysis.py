@@ -52,6 +52,7 @@ class Analysis:
       gradients: What leaves each backward pass.
       obstacle: Why the batch could not be followed through the step, if it could not.
       plain_batch: Whether all arrays of the batch's arguments have the same number of rows.
+      notes: What the passes declined to do, and why, as sentences for the report.
     """
 
     staged: Staged
@@ -60,6 +61,7 @@ class Analysis:
     trains: bool
     obstacle: str | None
     plain_batch: bool
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def graph(self) -> Graph:

@@ -174,7 +174,7 @@ class Program:
             out_shardings=[for_user(_shape(x, bool).sharding) for x in self.results + own_layouts],
             donate_argnums=[i for i, value in enumerate(values) if value in donated],
             keep_unused=True,
-            compiler_options=xla.compiler_options(devices, self.offload is not None) or None,
+            compiler_options=xla.compiler_options(devices, self.options, bool(self.offload)) or None,
         )
         shapes = [_shape(layout, value.dtype) for value, layout in zip(values, layouts)]
         with jax.sharding.use_abstract_mesh(devices.mesh.abstract_mesh):

@@ -4,9 +4,10 @@ from typing import Any
 
 from zerojax.compiler.devices import Devices
 from zerojax.compiler.passes.gather import BUCKET_BYTES
+from zerojax.options import Options
 
 
-def compiler_options(devices: Devices, offloads: bool = False) -> dict[str, Any]:
+def compiler_options(devices: Devices, given: Options, offloads: bool = False) -> dict[str, Any]:
     """Other backends refuse the GPU's options, and TPUs overlap collectives by default."""
     if devices.platform == "cpu":
         return {
