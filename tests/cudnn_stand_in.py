@@ -9,6 +9,7 @@ it would on a GPU. It runs on CPU devices, and compiles for GPUs that are only d
     python tests/cudnn_stand_in.py -m zerojax train ...  # around a program, with `auto=True`
 """
 
+import atexit
 import contextlib
 import runpy
 import sys
@@ -134,7 +135,7 @@ def install(**options):
     return _for_good.enter_context(installed(**options))
 
 
-uninstall = _for_good.close
+uninstall = atexit.register(_for_good.close)  # Later, the modules that it needs are gone.
 
 if __name__ == "__main__":
     install(auto=True)
