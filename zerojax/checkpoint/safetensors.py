@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from zerojax import paths
 from zerojax.checkpoint.contents import data_leaves, is_counter
 from zerojax.checkpoint.errors import listing
 from zerojax.checkpoint.folder import sync
@@ -83,6 +84,7 @@ def write_safetensors(
       dtype: "fp32", "bf16" or "fp16" to cast the floating-point tensors.
       metadata: Text to keep in the header.
     """
+    path = paths.local(path, "The file to write")
     if dtype is not None and dtype not in DTYPES:
         raise CheckpointError(f"dtype={dtype!r} is not valid. {suggestion(str(dtype), DTYPES)}")
     dtypes = {
@@ -105,7 +107,7 @@ def write_safetensors(
         for name in shapes:
             read(name)
         return
-    with _replacing(pathlib.Path(path)) as file:
+    with _replacing(path) as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for name, like in shapes.items():
             file.seek(8 + len(text) + header[name]["data_offsets"][0])
@@ -219,7 +221,7 @@ def load_safetensors(
         not read, so slicing and transposing them costs nothing. By default `tensors[name]`.
       mesh: Where abstract leaves that have no sharding are sharded. By default, over all devices.
     """
-    tensors, tree = _Tensors(pathlib.Path(path).expanduser()), Tree(like)
+    tensors, tree = _Tensors(paths.local(path, "The file to read")), Tree(like)
     loaded: dict[Named, Any] = {}
     for leaf in data_leaves(tree):
         if not is_array(leaf.value) or is_key(leaf.value):

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
+from zerojax import paths
 from zerojax.errors import ConfigError
 
 
@@ -11,6 +12,12 @@ def at_least(least: int, owner: Any, *names: str) -> None:
         value = getattr(owner, name)
         if value is not None and (type(value) is not int or value < least):
             raise ConfigError(f"{name}={value!r} is not valid. Use an integer of {least} or more.")
+
+
+def _local(owner: Any, *names: str) -> None:
+    for name in names:
+        if path := getattr(owner, name):
+            paths.local(path, f"{type(owner).__name__}.{name}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Monitors:
 
     def __post_init__(self) -> None:
         at_least(1, self, "print_every")
+        _local(self, "tensorboard", "csv")
 
     @property
     def enabled(self) -> bool:
@@ -63,6 +71,7 @@ class Profiler:
 
     def __post_init__(self) -> None:
         at_least(0, self, "step", "depth", "top")
+        _local(self, "output", "trace")
 
 
 @dataclasses.dataclass(frozen=True)

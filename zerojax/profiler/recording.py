@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from zerojax import paths
 from zerojax.compiler.passes import remat
 from zerojax.errors import StepError
 from zerojax.hardware import peak_flops
@@ -139,9 +140,9 @@ class Recording:
         options.python_tracer_level = 0  # it would slow the step that it measures
         _wait()
         with contextlib.ExitStack() as stack:
-            self._folder = Path(
-                folder or stack.enter_context(tempfile.TemporaryDirectory())
-            ).expanduser()
+            self._folder = paths.local(
+                folder or stack.enter_context(tempfile.TemporaryDirectory()), "trace"
+            )
             jax.profiler.start_trace(self._folder, profiler_options=options)
             self._cleanup = stack.pop_all()
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ import numpy as np
 import tqdm
 
 import zerojax
-from zerojax import models, profiler
+from zerojax import models, paths, profiler
 from zerojax.config import Config, recipes
 from zerojax.errors import ConfigError
 from zerojax.training import setup, text
@@ -27,7 +26,7 @@ def _text(path: str | None, key: str) -> bytes:
 
         return "\n\n".join(topics.values()).encode()
     found = bytearray()
-    for piece in text.pieces(Path(path), key):
+    for piece in text.pieces(paths.local(path, "--data"), key):
         found += piece.text.encode() + b"\n" * piece.last
         if len(found) >= _MAX_TEXT:
             break

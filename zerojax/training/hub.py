@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from zerojax import paths
 from zerojax.errors import ConfigError
 from zerojax.extras import optional
 
@@ -19,7 +20,7 @@ _MAX_BYTES = 256 * 2**20
 
 def folder_of(name: str, weights: bool) -> Path:
     """`name` if it is a folder, and otherwise the Hub's model of that name. No code is fetched."""
-    if (path := Path(name).expanduser()).is_dir():
+    if (path := paths.local(name, "A model or tokenizer")).is_dir():
         return path
     if path.exists() or name.startswith((".", "/", "~")):
         raise ConfigError(

@@ -1,0 +1,20 @@
+"""Paths that users give for files which zerojax itself reads or writes."""
+
+import os
+import re
+from pathlib import Path
+
+from zerojax.errors import ConfigError
+
+# One slash is enough, since `pathlib` turns gs://bucket into gs:/bucket.
+_URL = re.compile(r"\s*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
+
+
+def local(path: os.PathLike[str] | str, name: str) -> Path:
+    """`path` with `~` expanded. A URL is refused, since `Path` would take it for a folder here."""
+    if _URL.match(text := os.fspath(path)):
+        raise ConfigError(
+            f"{name} is the URL {text}, and must be a path on this machine. Use a local path, or "
+            "mount the bucket (as gcsfuse does) and name its mount point."
+        )
+    return Path(text).expanduser()
