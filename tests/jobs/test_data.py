@@ -115,6 +115,57 @@ def test_a_tokenizer_file_gives_the_same_ids_and_never_truncates(read, tmp_path)
     assert read(LINES, tokenizer=Tokenizer.of(tmp_path)).digest == read(LINES).digest
 
 
+def template(*items):
+    single = [{"Sequence" if x == "A" else "SpecialToken": {"id": x, "type_id": 0}} for x in items]
+    known = {x: {"id": x, "ids": [ord(x)], "tokens": [x]} for x in items if x != "A"}
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": known}
+
+
+def tokenizer_folder(folder, processor, **settings):
+    """Bytes, with ^ and $ as the tokens that begin and end a text."""
+    folder.mkdir()
+    Tokenizer().save(folder)
+    rules = json.loads((folder / "tokenizer.json").read_text()) | {"post_processor": processor}
+    (folder / "tokenizer.json").write_text(json.dumps(rules))
+    settings = {"bos_token": {"content": "^"}, "eos_token": "$"} | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("processor", "settings", "opening"),
+    [
+        (None, {}, ""),
+        (template("^", "A"), {}, "^"),
+        (template("^", "A", "$"), {"add_bos_token": True}, "^"),
+        ({"type": "Sequence", "processors": [template("^", "A")]}, {}, "^"),
+        (None, {"add_bos_token": True}, "^"),
+        (template("^", "A"), {"add_bos_token": False}, ""),
+        (None, {"add_bos_token": False, "bos_token": None}, ""),
+    ],
+)
+def test_documents_open_as_the_exported_tokenizer_opens_them(
+    read, tmp_path, monkeypatch, processor, settings, opening
+):
+    tokenizer = Tokenizer.of(tokenizer_folder(tmp_path / "given", processor, **settings))
+    assert (
+        bytes(read(LINES, tokenizer=tokenizer).ids).decode() == f"{opening}one\ntwo${opening}très$"
+    )
+    monkeypatch.setattr(text, "_PIECE", 8)
+    assert bytes(read(PROSE, "a.txt", tokenizer).ids).decode() == f"{opening}{PROSE}$"
+
+    (exported := tmp_path / "exported").mkdir()
+    tokenizer.save(exported)
+    [found] = Tokenizer.of(exported).backend.encode_batch(["one"], add_special_tokens=True)
+    assert bytes(found.ids).decode().removesuffix("$") == f"{opening}one"
+
+
+def test_add_bos_token_needs_a_token(tmp_path):
+    with pytest.raises(ConfigError, match="Set bos_token"):
+        Tokenizer.of(tokenizer_folder(tmp_path / "given", None, add_bos_token=True, bos_token=None))
+
+
 NUMBERS = tokens.Tokens(np.arange(99), "")
 
 
