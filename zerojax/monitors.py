@@ -10,6 +10,7 @@ import csv
 import functools
 import math
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -44,6 +45,7 @@ class _Console:
         if number % self._every == 0:
             shown = (f"{k} {v:,.0f}" if v >= 1e4 else f"{k} {v:.4g}" for k, v in values.items())
             tqdm.tqdm.write(f"step {number}  " + "  ".join(shown))
+            sys.stdout.flush()  # A file or a pipe would show the line a hundred lines late.
 
     def close(self) -> None:
         pass

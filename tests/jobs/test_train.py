@@ -78,6 +78,7 @@ def test_a_run_that_is_stopped_and_resumed_on_other_devices_equals_a_straight_on
         read_until(process, "step 2 ")
         process.send_signal(signal.SIGTERM)
         output = process.communicate(timeout=120)[0]
+    assert "SIGTERM at step" in output
     assert process.returncode == 143 and not (tmp_path / "resumed/model").exists(), output
     steps = f"--steps={(last := max(metric(tmp_path / 'resumed')) + 10)}"
 

@@ -1,13 +1,12 @@
 """Pre-train or fine-tune a GPT-2 or Llama model from a gin or DeepSpeed config.
 
 The output folder gets checkpoints/, tokens/ and, at the end, model/, which `transformers` loads.
-Running the same command again resumes, on any number of devices. "auto" values that no flag fills
-get the defaults of Hugging Face's Trainer.
+SIGTERM and Ctrl-C save and stop. Running the same command again resumes, on any number of devices.
+"auto" values that no flag fills get the defaults of Hugging Face's Trainer.
 """
 
 import argparse
 import dataclasses
-import signal
 
 from zerojax import arguments
 from zerojax.errors import ConfigError
@@ -25,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("configs", nargs="*", metavar="CONFIG", help="gin or JSON files, or bundled configs")
     add("--model", help="a Hugging Face name, or a folder")
     add("--data", nargs="+", metavar="FILE", help="text or .jsonl files, which may be gzipped")
-    add("--output", metavar="FOLDER")
+    add("--output", metavar="FOLDER", help="a local folder, which all hosts must share")
     add("--steps", **count, help="updates in the whole run (default: 1000)")
     add("--batch-size", **count, help="rows in one update (default: 8 a device and micro-batch)")
     add("--sequence-length", **count, help="tokens in a row (default: the context, up to 1024)")
@@ -67,5 +66,6 @@ def run(args: argparse.Namespace) -> int:
             "config or with --gin_param; `zerojax check-config` shows the names."
         )
     config = setup.completed(dataclasses.replace(config, train=train), train.steps, **given)
+    stopped_by = loop.Job(config).run()
     # A scheduler that sends SIGTERM must not take the run for finished.
-    return 0 if loop.Job(config).run() else 128 + signal.SIGTERM
+    return 128 + stopped_by if stopped_by else 0

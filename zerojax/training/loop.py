@@ -1,8 +1,11 @@
 """The training loop of `zerojax train`: resume, train, evaluate, save, export."""
 
+import contextlib
 import dataclasses
 import functools
 import math
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +13,12 @@ import jax
 import tqdm
 
 import zerojax
-from zerojax import models
+from zerojax import models, paths
 from zerojax.config import Config, Monitors
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, StepError, ZeroJaxError
 from zerojax.step import Step
-from zerojax.training import hf_config, hf_weights, hub, setup, tokens
+from zerojax.training import health, hf_config, hf_weights, hub, setup, tokens
+from zerojax.training.stopping import Stop
 from zerojax.training.tokenizer import Tokenizer
 
 _ROWS_PER_DEVICE = 8  # the Trainer's default
@@ -24,6 +28,7 @@ _PRINT_EVERY = 10
 def _say(text: str) -> None:
     if jax.process_index() == 0:
         tqdm.tqdm.write(text)
+        sys.stdout.flush()
 
 
 class Job:
@@ -35,7 +40,9 @@ class Job:
         needed = {"model": config.model, "data": settings.data, "output": settings.output}
         if absent := [f"--{name}" for name, value in needed.items() if not value]:
             raise ConfigError(f"Pass {' and '.join(absent)}, or set them in a gin file.")
-        self.output = Path(settings.output or "").expanduser()
+        self.output = paths.local(settings.output or "", "--output")
+        for file in (*settings.data, *settings.eval_data):
+            paths.local(file, "A data file")
         self.mesh = config.make_mesh()
         self.rows = setup.batch_rows(config, jax.device_count(), _ROWS_PER_DEVICE)
 
@@ -116,81 +123,144 @@ class Job:
         if store := self._store(step):
             like = zerojax.init(self._make_state, mesh=self.mesh, offload=store)
         state, info = checkpoints.restore(like)
+        try:
+            health.require_finite(state, f"in checkpoint {info.number} of {self.output}")
+        except health.DivergedError as error:
+            raise ConfigError(
+                f"{error} Delete it, and the run resumes from the one before."
+            ) from None
         _say(f"Resuming from step {info.number}.")
         return state, info.number, info.client_state["seen"]
 
-    def _evaluate(self, step: Step, state: models.TrainState, passes: int) -> float:
+    def _evaluate(self, step: Step, state: models.TrainState, stop: Stop) -> float | None:
+        """The loss on the held-out data, or None if a signal cut it short."""
         assert self.held_out
         # One micro-batch at a time, since that is what is known to fit.
-        rows, most = self.rows // passes, self.settings.eval_batches * passes
-        own = setup.own_rows(self.mesh, rows)
-        batches = tokens.evaluation_batches(self.held_out, self.length, rows, most, own)
-        results = jax.device_get([step(state, batch) for batch in batches])
+        rows, most = self.rows // self._passes, self.settings.eval_batches * self._passes
+        own, results = setup.own_rows(self.mesh, rows), []
+        for batch in tokens.evaluation_batches(self.held_out, self.length, rows, most, own):
+            if stop.requested():
+                return None
+            results.append(step(state, batch))
+            jax.block_until_ready(results[-2:-1])
+        results = jax.device_get(results)
         total = sum(float(result["loss"]) * int(result["tokens"]) for result in results)
         return total / sum(int(result["tokens"]) for result in results)
 
-    def run(self) -> bool:
-        """Trains to the last step and exports. False if SIGTERM stopped it first."""
-        config, settings = self.config, self.settings
+    def run(self) -> int:
+        """Trains to the last step and exports. Returns the signal that stopped it first, or 0."""
         # The loop feeds the monitors itself, since it knows about tokens and evaluation.
-        silent = dataclasses.replace(config, monitors=Monitors())
+        silent = dataclasses.replace(self.config, monitors=Monitors())
         step = zerojax.wrap(models.train_step, mesh=self.mesh, config=silent)
         evaluate = zerojax.wrap(models.eval_step, mesh=self.mesh, config=silent)
-        folder = self.output / "checkpoints"
-        with zerojax.Checkpointer(folder, train_step=step, keep=settings.keep) as checkpoints:
-            resumes = bool(checkpoints.numbers())
-            state, done, seen = (
-                self._resume(step, checkpoints) if resumes else (self._begin(step), 0, 0)
-            )
-            left, rows = max(0, settings.steps - done), self.rows
-            size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(state.params))
-            _say(
-                f"{size:,} parameters, stage {step.options.stage} on {jax.device_count()} "
-                f"devices in {config.precision or 'fp32'}; {left} steps of {rows} x {self.length} "
-                f"tokens, from {len(self.data.ids):,} tokens of data."
-            )
-            sizes = config.batch_sizes(jax.device_count(), rows)
-            passes = max(sizes.gradient_accumulation_steps, step.options.microbatches)
-            own = setup.own_rows(self.mesh, rows)
-            batches = tokens.training_batches(
-                self.data, self.length, rows, settings.seed, seen, left, own
-            )
-            hidden = jax.process_index() != 0 or None  # None: shown only on a terminal
-            bar = tqdm.tqdm(total=done + left, initial=done, unit="step", disable=hidden)
-
-            def show(number: int, values: dict[str, float]) -> None:
-                if "loss" in values:
-                    bar.set_postfix(loss=values["loss"], refresh=False)
-                    bar.update(number - bar.n)
-
-            every = config.monitors.print_every or (_PRINT_EVERY if bar.disable else None)
-            monitors = dataclasses.replace(config.monitors, print_every=every)
-            with bar, zerojax.Monitor(monitors, config.make_schedule(), show) as monitor:
-                for number, batch in enumerate(batches, done + 1):
-                    state, metrics = step(state, batch)
-                    seen += rows
-                    monitor.log(number, metrics, step.stats, rows, rows * self.length)
-                    stop, last = checkpoints.preempted(), number == settings.steps
-                    if stop or last or number % settings.save_every == 0:
-                        position = {"seen": seen, "rows": rows, **self._identity()}
-                        checkpoints.save(number, state, client_state=position)
-                    if stop and not last:
-                        checkpoints.wait()
-                        _say(f"Stopped and saved at step {number}. Run this again to resume.")
-                        return False
-                    if self.held_out and (last or number % settings.eval_every == 0):
-                        loss = self._evaluate(evaluate, state, passes)
-                        monitor.log(number, {"eval_loss": loss})
-                        if not every or number % every:
-                            _say(f"step {number}  eval_loss {loss:.4g}")
-        folder = self.output / "model"
-        hf_weights.export(
-            folder,
-            state.params,
-            self.model.config,
-            self.tokenizer,
-            self.origin,
-            settings.export_dtype,
-        )
+        folder, keep = self.output / "checkpoints", self.settings.keep
+        with Stop() as stop:
+            with zerojax.Checkpointer(folder, train_step=step, keep=keep) as checkpoints:
+                try:
+                    state, reached = self._train(step, evaluate, checkpoints, stop)
+                except health.DivergedError as error:
+                    raise StepError(f"{error} {_after_divergence(checkpoints, folder)}") from None
+            if reached < self.settings.steps:
+                _say(f"Stopped and saved at step {reached}. Run this again to resume.")
+                stop.requested()  # A process that left now would take the others with it.
+                return stop.signal
+            folder, dtype = self.output / "model", self.settings.export_dtype
+            shape = self.model.config
+            hf_weights.export(folder, state.params, shape, self.tokenizer, self.origin, dtype)
         _say(f"Exported to {folder}.")
-        return True
+        return 0
+
+    @contextlib.contextmanager
+    def _monitor(self, done: int) -> Iterator[tuple[zerojax.Monitor, int | None]]:
+        """The config's monitors with a progress bar, and how often they print."""
+        hidden = jax.process_index() != 0 or None  # None: shown only on a terminal
+        total = max(done, self.settings.steps)
+        bar = tqdm.tqdm(total=total, initial=done, unit="step", disable=hidden)
+
+        def show(number: int, values: dict[str, float]) -> None:
+            if "loss" in values:
+                bar.set_postfix(loss=values["loss"], refresh=False)
+                bar.update(number - bar.n)
+
+        every = self.config.monitors.print_every or (_PRINT_EVERY if bar.disable else None)
+        monitors = dataclasses.replace(self.config.monitors, print_every=every)
+        with bar, zerojax.Monitor(monitors, self.config.make_schedule(), show) as monitor:
+            yield monitor, every
+
+    def _train(
+        self, step: Step, evaluate: Step, checkpoints: zerojax.Checkpointer, stop: Stop
+    ) -> tuple[models.TrainState, int]:
+        """Runs until the last step or a signal. Returns the state, saved, and its step."""
+        config, settings = self.config, self.settings
+        resumes = bool(checkpoints.numbers())
+        state, done, seen = (
+            self._resume(step, checkpoints) if resumes else (self._begin(step), 0, 0)
+        )
+        left, rows, number = max(0, settings.steps - done), self.rows, done
+        size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(state.params))
+        _say(
+            f"{size:,} parameters, stage {step.options.stage} on {jax.device_count()} "
+            f"devices in {config.precision or 'fp32'}; {left} steps of {rows} x {self.length} "
+            f"tokens, from {len(self.data.ids):,} tokens of data."
+        )
+        sizes = config.batch_sizes(jax.device_count(), rows)
+        self._passes = max(sizes.gradient_accumulation_steps, step.options.microbatches)
+        own = setup.own_rows(self.mesh, rows)
+        batches = tokens.training_batches(
+            self.data, self.length, rows, settings.seed, seen, left, own
+        )
+
+        def loss_of(state: models.TrainState, batch: Any) -> float:
+            part = jax.tree.map(lambda x: x[: len(x) // self._passes], batch)
+            return float(evaluate(state, part)["loss"])
+
+        losses = health.Losses(loss_of)
+
+        def save() -> None:
+            nonlocal done
+            if done < number:
+                losses.read(state, step.options.skips)
+                health.require_finite(state, f"after step {number}")
+                position = {"seen": seen, "rows": rows, **self._identity()}
+                checkpoints.save(number, state, client_state=position)
+                done = number
+
+        with self._monitor(done) as (monitor, every):
+            for number, batch in enumerate(batches, done + 1):
+                state, metrics = step(state, batch)
+                stop.step, last, seen = number, number == settings.steps, seen + rows
+                losses.add(number, metrics["loss"], batch)
+                try:
+                    monitor.log(number, metrics, step.stats, rows, rows * self.length)
+                except ZeroJaxError:
+                    # Ctrl-C also ends the `tee` that the console's lines go through.
+                    if not stop.received:
+                        raise
+                losses.read(state, step.options.skips, leave=1)
+                if stop.requested():
+                    break
+                if last or number % settings.save_every == 0:
+                    save()
+                if self.held_out and (last or number % settings.eval_every == 0):
+                    if (loss := self._evaluate(evaluate, state, stop)) is None:
+                        break
+                    monitor.log(number, {"eval_loss": loss})
+                    if not every or number % every:
+                        _say(f"step {number}  eval_loss {loss:.4g}")
+                    if not math.isfinite(loss) and not losses.weights_work(state):
+                        raise health.DivergedError(f"After step {number} every loss is {loss}.")
+            save()
+        return state, number
+
+
+def _after_divergence(checkpoints: zerojax.Checkpointer, folder: Path) -> str:
+    numbers = checkpoints.numbers()
+    kept = (
+        f"the newest checkpoint in {folder} is {numbers[-1]}"
+        if numbers
+        else "there is no checkpoint"
+    )
+    return (
+        f"The run has diverged, so this state was neither saved nor exported; {kept}. Lower the "
+        "learning rate, warm it up or clip the gradients, and run this again."
+    )
