@@ -46,6 +46,7 @@ _EXTREMES = frozenset({"reduce_max", "reduce_min", "reduce_and", "reduce_or", "r
 _MATRIX = frozenset({"cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"})
 _WINDOWED = ("reduce_window", "select_and_scatter_add", "select_and_gather_add")
 ATTENTION = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
+KERNEL = "pallas_call_by_rows"  # a user's own, once its grid has shown that it keeps rows apart
 
 
 def kind(op: Op, parts: int) -> Kind:
@@ -83,6 +84,8 @@ def _keeps_rows(op: Op) -> bool:
     name, params, out = op.name, op.params, op.outs[0]
     if name == "iota":
         return params["dimension"] != out.axis
+    if name == KERNEL:
+        return True
     if not op.ins:
         return False
     first = op.ins[0]
