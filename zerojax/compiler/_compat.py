@@ -1,11 +1,14 @@
 """Every JAX API that is private, or that differs between the supported versions."""
 
+import dataclasses
+import math
 import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax._src import core, dtypes
+from jax._src.state import types as state
 
 # Later versions raise when an executable is given a deleted array.
 CRASHES_ON_DELETED_ARRAYS = jax.__version_info__ < (0, 11, 2)
@@ -47,3 +50,37 @@ def register_array_like(cls: type, to_array: Callable[[Any], jax.Array]) -> None
     """
     core.pytype_aval_mappings[cls] = lambda x: core.ShapedArray(x.shape, x.dtype)
     dtypes.register_canonicalize_value_handler(cls, to_array)
+
+
+def written_refs(jaxpr: Any) -> set[int] | None:
+    """The positions of the inputs that a kernel writes. None if it has any other effect."""
+    if not all(isinstance(effect, state.RefEffect) for effect in jaxpr.effects):
+        return None
+    writes = {effect.input for effect in jaxpr.effects if not isinstance(effect, state.ReadEffect)}
+    return {i for i, var in enumerate(jaxpr.invars) if var in writes}
+
+
+def block_sizes(mapping: Any) -> list[int | None]:
+    """A Pallas block's extent along each dimension: None where it is not found by block index."""
+    kinds = {"Squeezed": lambda dim: 1, "Blocked": lambda dim: dim.block_size}
+    return [kinds.get(type(dim).__name__, lambda dim: None)(dim) for dim in mapping.block_shape]
+
+
+def resized_pallas_call(
+    params: dict[str, Any], grid: tuple[int, ...], shapes: list[tuple[int, ...]]
+) -> dict[str, Any]:
+    """A `pallas_call`'s parameters for another grid, and other shapes of its blocked arrays."""
+    whole, cost = params["grid_mapping"], params["cost_estimate"]
+    blocks = tuple(
+        block.replace(array_aval=core.ShapedArray(shape, block.array_aval.dtype))
+        for block, shape in zip(whole.block_mappings, shapes, strict=True)
+    )
+    results = zip(params["out_avals"], shapes[whole.num_inputs :], strict=True)
+    if cost:
+        parts = math.prod(whole.grid) // math.prod(grid)
+        cost = type(cost)(*(count // parts for count in dataclasses.astuple(cost)))
+    return params | {
+        "grid_mapping": whole.replace(grid=grid, block_mappings=blocks),
+        "out_avals": tuple(aval.update(shape=shape) for aval, shape in results),
+        "cost_estimate": cost,
+    }

@@ -26,6 +26,7 @@ from zerojax.compiler.passes import (
     normalize,
     offload,
     onebit,
+    own_kernels,
     pack,
     partition,
     precision,
@@ -61,6 +62,7 @@ class Program:
         onebit.check(analysis, devices, options)
         graph = analysis.graph
         normalize.apply(graph, devices)
+        self._warnings = own_kernels.apply(analysis, devices, options.microbatches)
         if devices.platform == "cpu":
             products.apply(graph)
         self.plan = plan.make(analysis, devices, options, call.leaves)
@@ -174,7 +176,8 @@ class Program:
             out_shardings=[for_user(_shape(x, bool).sharding) for x in self.results + own_layouts],
             donate_argnums=[i for i, value in enumerate(values) if value in donated],
             keep_unused=True,
-            compiler_options=xla.compiler_options(devices, self.options, bool(self.offload)) or None,
+            compiler_options=xla.compiler_options(devices, self.options, bool(self.offload))
+            or None,
         )
         shapes = [_shape(layout, value.dtype) for value, layout in zip(values, layouts)]
         with jax.sharding.use_abstract_mesh(devices.mesh.abstract_mesh):
@@ -190,6 +193,8 @@ class Program:
                 "A step that offloads to disk only compiles where it can run. To plan for other "
                 "devices, offload to 'host': the folder needs twice the host bytes at most."
             )
+        for text in self._warnings:  # Not sooner: stage="auto" builds programs that it discards.
+            warnings.warn(text, ZeroJaxWarning, stacklevel=2)
         traced = self.traced
         with jax.sharding.use_abstract_mesh(devices.mesh.abstract_mesh):
             if isinstance(devices.mesh, AbstractMesh):
