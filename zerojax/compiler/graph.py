@@ -6,6 +6,7 @@ values of the graphs around it directly, as a Python closure does. Each value is
 
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -246,21 +247,44 @@ def redefine(op: Op, value: Value, dtype: Any = None) -> Value:
     return fresh
 
 
+def is_ordered(op: Op) -> bool:
+    """Whether `op` has an effect whose order or count matters: any but an unordered debug print."""
+    if op.bodies:
+        return op.effectful and any(is_ordered(inner) for body in op.bodies for inner in body.ops)
+    if op.name == "debug_callback":
+        return type(op.params["effect"]).__name__ == "OrderedDebugEffect"
+    return op.params["ordered"] if op.name == "debug_print" else op.effectful
+
+
 def sort(graph: Graph) -> bool:
-    """Delays each operation until its operands exist. False if they wait for each other."""
-    pending = {value for op in graph.ops for value in op.outs}
-    waiting: dict[Value, list[Op]] = {}
+    """Delays each operation until its operands exist, and keeps effects in their order.
+
+    False if some operations wait for each other. Those are left at the end, and none is lost.
+    """
+    earlier = previous_effects(graph.ops)
+    pending: set[Value | Op] = {
+        *(value for op in graph.ops for value in op.outs),
+        *earlier.values(),
+    }
+    waiting: dict[Value | Op, list[Op]] = {}
     ordered = []
     for next_op in graph.ops:
         ready = [next_op]
         for op in ready:
-            missing = next((value for value in reversed(op.reads) if value in pending), None)
+            needs = [earlier[op], *op.reads] if op in earlier else op.reads
+            missing = next((need for need in reversed(needs) if need in pending), None)
             if missing is not None:
                 waiting.setdefault(missing, []).append(op)
                 continue
             ordered.append(op)
-            for value in op.outs:
-                pending.discard(value)
-                ready += waiting.pop(value, ())
-    graph.ops = ordered
-    return not waiting
+            for done in (*op.outs, op):
+                pending.discard(done)
+                ready += waiting.pop(done, ())
+    stuck = {op for ops in waiting.values() for op in ops}
+    graph.ops = ordered + [op for op in graph.ops if op in stuck]
+    return not stuck
+
+
+def previous_effects(ops: Iterable[Op]) -> dict[Op, Op]:
+    """For each operation with an ordered effect but the first, the one that it must follow."""
+    return {op: before for before, op in itertools.pairwise(filter(is_ordered, ops))}
