@@ -1,7 +1,7 @@
 """Runs a graph on arrays or tracers. This is the only place where a graph turns back into JAX."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from jax import lax
 from jax.extend import source_info_util
@@ -33,8 +33,7 @@ def evaluate(graph: Graph, args: Sequence[Any], env: dict[Value, Any] | None = N
 
 def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     """The results of an operation that has no bodies."""
-    assert op.fn is not None
-    results = op.fn(*args, **op.params)
+    results = cast(Callable[..., Any], op.fn)(*args, **op.params)
     return results if isinstance(results, list | tuple) else [results]
 
 

@@ -29,7 +29,6 @@ from zerojax.compiler.graph import (
     constant,
     prune,
     redefine,
-    sort,
     substitute,
     walk,
 )
@@ -37,9 +36,9 @@ from zerojax.compiler.passes import second_copy
 from zerojax.compiler.passes.compress import Compressor
 from zerojax.compiler.passes.reduce import REDUCE
 from zerojax.compiler.plan import Dims, Plan
+from zerojax.compiler.ties import TIE, sort_tied
 
 GATHER = "gather_weight"
-TIE = "tie"  # a barrier that only orders work, and that pruning must leave whole
 BUCKET_BYTES = 64 << 20
 _RECOMPUTED_WEIGHTS = 8  # about two layers, in units of their largest weight
 
@@ -56,12 +55,6 @@ def apply(graph: Graph, plan: Plan, dims: Dims, compressor: Compressor | None = 
         scheduler.sharded |= gatherer.copies
     scheduler.schedule(graph)
     prune(graph)
-
-
-def sort_tied(graph: Graph) -> None:
-    """Puts a graph back in order once barriers have been added."""
-    if not sort(graph):
-        raise AssertionError("A barrier waits for one of its own results.")
 
 
 def _sharded(graph: Graph, plan: Plan) -> Collection[Value]:
@@ -181,7 +174,7 @@ class _Scheduler:
         """The weights that must be whole before `op` starts."""
         if not op.bodies:
             uses = op.name != BARRIER and any(out.active for out in op.outs)
-            uses |= op.name == second_copy.KEEP
+            uses = (uses and not op.effectful) or op.name == second_copy.KEEP
             return [value for value in op.ins if uses and self._is_shard(value)]
         if _is_step(op):
             return []
@@ -221,7 +214,7 @@ class _Scheduler:
         buckets, early = self._buckets(graph), _early_values(graph)
         position = {value: i for i, op in enumerate(graph.ops) for value in op.outs}
         edits, prologue, ahead = Edits(), [], None
-        if buckets and loop and loop.name == "scan":
+        if buckets and loop and loop.name == "scan" and loop.params["length"]:
             ahead = _Lookahead(loop, [value for value in buckets[0].weights if value in early])
             buckets[0].whole = ahead.start(self.gather, prologue)
         read = {value for op in graph.ops for value in op.reads} | set(graph.outputs)
@@ -288,9 +281,20 @@ def _early_values(graph: Graph) -> set[Value]:
     """The values that `graph` can compute before any of its work on the batch."""
     early = {value for value in (*graph.inputs, *graph.free()) if not value.active}
     for op in graph.ops:
-        if not op.bodies and all(value in early or value.const is not None for value in op.ins):
+        plain = not (op.bodies or op.effectful)
+        if plain and all(value in early or value.const is not None for value in op.ins):
             early.update(out for out in op.outs if not out.active)
     return early
+
+
+def _sources(value: Value, makers: dict[Value, Op]) -> set[Value]:
+    """What it takes to compute `value` again. Of a barrier that is every operand, not just one."""
+    found, queue = {value}, [value]
+    for next_value in queue:
+        new = set(makers[next_value].ins if next_value in makers else ()) - found
+        found |= new
+        queue += new
+    return found
 
 
 class _Lookahead:
@@ -300,15 +304,15 @@ class _Lookahead:
         self.loop, self.body = loop, loop.bodies[0]
         carries = loop.params["carries"]
         self.stacks = dict(zip(self.body.inputs[carries:], loop.ins[carries:]))
-        flow = Flow(self.body)
-        sources = {weight: flow.upstream([weight]) for weight in weights}
+        makers = {out: op for op in self.body.ops for out in op.outs}
+        sources = {weight: _sources(weight, makers) for weight in weights}
         self.weights = [
             weight
             for weight in weights
             if any(value in self.stacks for value in sources[weight])
             and not any(value in sources[weight] for value in self.body.inputs[:carries])
         ]
-        self.sources = flow.upstream(self.weights)
+        self.sources = {value for weight in self.weights for value in sources[weight]}
         self.views = [op for op in self.body.ops if any(out in self.sources for out in op.outs)]
         self.order = np.arange(loop.params["length"], dtype=np.int32)
 

@@ -16,6 +16,7 @@ from zerojax.compiler.graph import (
     substitute,
 )
 from zerojax.compiler.passes import gather, reduce
+from zerojax.compiler.ties import TIE, sort_tied
 
 
 def finish_each_checkpoint(graph: Graph) -> None:
@@ -40,7 +41,7 @@ def finish_each_checkpoint(graph: Graph) -> None:
     for op, values in barriers:
         op.ins, op.outs = op.ins + values, op.outs + [renamed[value] for value in values]
     if barriers:
-        gather.sort_tied(graph)
+        sort_tied(graph)
 
 
 def _sums_rows(op: Op) -> bool:
@@ -103,7 +104,7 @@ def reduce_promptly(graph: Graph, in_turn: bool = False, accumulates: bool = Fal
             if anchor is not None and sum(x.outs[0].nbytes for x in bucket) >= limit:
                 held = [x for x in bucket if in_turn and x.ins[0] not in totals]
                 if due or held:
-                    tie = barrier(op, [anchor, *due, *(x.ins[0] for x in held)], gather.TIE)
+                    tie = barrier(op, [anchor, *due, *(x.ins[0] for x in held)], TIE)
                     substitute(
                         [op, *layer], dict.fromkeys((anchor, cotangents[anchor]), tie.outs[0])
                     )
@@ -115,12 +116,12 @@ def reduce_promptly(graph: Graph, in_turn: bool = False, accumulates: bool = Fal
                 started = [x for x in started if x not in bucket]
             layer = []
         if op.phase is Phase.BACKWARD:
-            before = op.ins if op.name == gather.TIE else op.outs
+            before = op.ins if op.name == TIE else op.outs
             pairs = zip(op.outs, before)
             cotangents.update((out, cotangents.get(v, v)) for out, v in pairs if out.active)
     _rename(graph, renamed)
     edits.apply(graph)
-    gather.sort_tied(graph)
+    sort_tied(graph)
 
 
 def _accumulated(graph: Graph) -> dict[Value, Value]:

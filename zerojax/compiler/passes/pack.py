@@ -38,8 +38,9 @@ def apply(graph: Graph, plan: Plan) -> None:
             fn = functools.partial(merged, dims=dims, devices=_settings(first)["devices"])
             ins, outs = [op.ins[0] for op in ops], [op.outs[0] for op in ops]
             replaced |= {op: [] for op in ops} | {first: [first.beside(first.name, fn, ins, outs)]}
-        body.ops = [new for op in body.ops for new in replaced.get(op, [op])]
-        sort(body)
+        packed = Graph([], [new for op in body.ops for new in replaced.get(op, [op])], [])
+        if sort(packed):  # the order of effects may keep two collectives apart
+            body.ops = packed.ops
 
 
 def _function(op: Op) -> Callable[..., Any] | None:
@@ -47,8 +48,7 @@ def _function(op: Op) -> Callable[..., Any] | None:
 
 
 def _settings(op: Op) -> dict[str, Any]:
-    assert isinstance(op.fn, functools.partial)
-    return op.fn.keywords
+    return op.fn.keywords if isinstance(op.fn, functools.partial) else {}
 
 
 def _is_plain(op: Op) -> bool:

@@ -56,7 +56,7 @@ def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:
             op.fn = functools.partial(
                 collectives.squared_norms, dims=along, models=models, devices=devices
             )
-        for out in list(op.outs):
+        for out in [] if op.effectful and not op.bodies else list(op.outs):  # it may be a `Ref`
             if out.axis is not None and out.shape[out.axis] % devices.count == 0 and _decides(op):
                 spec = devices.rows(out.axis)
             elif (out in gradients or op.name == "accumulator") and sharded_along(out) is not None:
