@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from zerojax.compiler.call import Spec
-from zerojax.compiler.graph import PRODUCTS, Graph, Op, Value
+from zerojax.compiler.flow import Flow, Link, edges
+from zerojax.compiler.graph import BARRIER, PRODUCTS, Graph, Op, Value
 from zerojax.compiler.staging import Staged, Stager
 from zerojax.errors import StepError
 
@@ -110,17 +111,20 @@ def _may_have_rows(spec: Spec) -> bool:
 
 def confirm(stager: Stager, staged: Staged, guess: Guess) -> bool:
     """Tests `guess`. If it holds, marks the batch axis on every value of `staged.graph`."""
-    if 1 in guess.axes.values() and not any(op.name == "scan" for op in staged.graph.walk()):
+    if 1 in guess.axes.values() and not _is_scanned(staged, guess):
         return False
+    one_row = any(staged.specs[i].shape[axis] == 1 for i, axis in guess.axes.items())
     try:
-        twin = stager.at(guess.scaled(staged.specs, 2)).graph
+        # JAX leaves out the broadcasts and sums of a dimension of 1, so one row never lines up.
+        graph = stager.at(guess.scaled(staged.specs, 2)).graph if one_row else staged.graph
+        twin = stager.at(guess.scaled(staged.specs, 4 if one_row else 2)).graph
     except Exception:  # any failure at other shapes only means that the guess is wrong
         return False
-    pairs = _line_up(staged.graph, twin)
+    pairs = _line_up(graph, twin)
     if pairs is None:
         return False
     grown = {value: other for value, other in pairs if value.shape != other.shape}
-    products = [op for op in staged.graph.walk() if op.name in PRODUCTS]
+    products = [op for op in graph.walk() if op.name in PRODUCTS]
     if products and not any(value in grown for op in products for value in op.ins):
         return False
     for value, other in grown.items():
@@ -128,7 +132,69 @@ def confirm(stager: Stager, staged: Staged, guess: Guess) -> bool:
         value.active = True
         if len(dims) == 1 and other.shape[dims[0]] == 2 * value.shape[dims[0]]:
             value.axis = dims[0]
+    if one_row:
+        _copy_marks(graph, staged.graph)
     return True
+
+
+def _is_scanned(staged: Staged, guess: Guess) -> bool:
+    """Whether a scan runs over those leaves. If not, their second axis is tokens or features."""
+    flow = Flow(staged.graph)
+    leaves = [value for i, value in zip(staged.specs, staged.graph.inputs) if i in guess.axes]
+    reached = flow.downstream(leaves, lambda edge: edge.link is None)
+    sliced = [v for v in reached if any(edge.link is Link.SLICED for edge in flow.out_of[v])]
+    return any(value.shape[0] == leaves[0].shape[0] for value in sliced)
+
+
+def _copy_marks(doubled: Graph, graph: Graph) -> None:
+    """Marks `graph` as `doubled` is marked, which has twice the rows and a few more operations."""
+
+    def key(op: Op) -> tuple[object, ...]:
+        shapes = (
+            tuple(size // 2 if dim == out.axis else size for dim, size in enumerate(out.shape))
+            for out in op.outs
+        )
+        return op.phase, op.name, *shapes
+
+    def copy(sources: Sequence[Value], values: Sequence[Value], shift: int = 0) -> None:
+        for source, value in zip(sources, values):
+            if source.active and not value.active:
+                value.active = True
+                if source.axis is not None and source.axis + shift >= 0:
+                    value.axis = source.axis + shift
+
+    def link(op: Op) -> None:
+        for edge in edges(op):
+            if edge.link:
+                copy([edge.src], [edge.dst], len(edge.dst.shape) - len(edge.src.shape))
+
+    def mark(body: Graph) -> None:
+        for op in body.ops:
+            if op.bodies or op.name == BARRIER:
+                link(op)
+                for inner in op.bodies:
+                    mark(inner)
+                link(op)
+            elif op in counterpart:
+                copy(counterpart[op].outs, op.outs)
+            elif read := [value for value in op.ins if value.active]:
+                for out in op.outs:
+                    out.active = True
+                    out.axis = next((v.axis for v in read if v.shape == out.shape), None)
+
+    ours, theirs = defaultdict(list), defaultdict(list)
+    for found, source in ((ours, graph), (theirs, doubled)):
+        for op in source.walk():
+            found[key(op)].append(op)
+    counterpart: dict[Op, Op] = {}
+    for form, ops in ours.items():
+        others = theirs[form]
+        if len(ops) == len(others):
+            counterpart.update(zip(ops, others))
+        elif len({tuple(out.active for out in op.outs) for op in others}) == 1:
+            counterpart.update(dict.fromkeys(ops, others[0]))
+    copy(doubled.inputs, graph.inputs)
+    mark(graph)
 
 
 def _line_up(graph: Graph, twin: Graph) -> list[tuple[Value, Value]] | None:
