@@ -1,0 +1,149 @@
+"""Random steps equal the plain step or are refused, and the checks catch planted faults."""
+
+import functools
+import itertools
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from fuzz import models, steps, updates
+from fuzz.cases import Case
+from fuzz.checks import PASSED, check
+
+import zerojax
+
+RUN = Path(__file__).with_name("run.py")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_step_equals_the_plain_step(seed):
+    case = Case(seed)
+    outcome = check(case)
+    assert outcome.kind in PASSED, f"{outcome.kind}: {outcome.message}\n{case}\n{outcome.details}"
+
+
+@pytest.mark.ci
+def test_more_random_steps_are_right_and_few_are_refused():
+    done = subprocess.run(
+        [sys.executable, RUN, "--seeds", "12:62"], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    ran = next(line for line in done.stdout.splitlines() if line.startswith("ran: "))
+    assert int(ran.split()[1]) >= 0.85 * 50, done.stdout
+
+
+@pytest.mark.ci
+def test_every_part_is_drawn():
+    drawn = {name for seed in range(1500) for name in Case(seed).draft.ingredients}
+    tables = (models.LAYERS, models.OBJECTIVES, models.TERMS, updates.UPDATES)
+    tables += (steps.INPUTS, steps.GRADIENTS, steps.ROUTINES, steps.REPORTS)
+    assert {part.build.__name__ for table in tables for part in table} - drawn == {"as_given"}
+
+
+def test_a_seed_always_makes_the_same_case():
+    one, other = Case(3), Case(3)
+    assert str(one) == str(other)
+    assert (one.inputs(1)["batch"]["x"] == other.inputs(1)["batch"]["x"]).all()
+
+
+@functools.cache
+def ordinary(*traits):
+    """The first plain train step on which each of these options has work to do."""
+    usual = {"train", "value_and_grad", "mean", "total", "masked_mean", "dense", "optax_momentum"}
+    for seed in itertools.count():
+        case = Case(seed)
+        c = case.draft
+        if (
+            set(c.ingredients) <= usual
+            and c.traits & {"clip", "skip", "precision", "microbatches"} >= set(traits)
+            and ("precision" in c.traits) == ("precision" in traits)
+            and c.options.get("clip_norm", 0) < 1
+            and c.options.get("donate", True)
+            and not c.options.keys() & {"communication_dtype", "accumulator_dtype", "loss_scale"}
+            and ("skip" not in traits or case.poisoned is not None)
+            and (traits or (c.options["stage"] and c.mesh.size > 1 and case.arrival != "numpy"))
+            and (traits or (not c.options["min_shard_size"] and "shard_group" not in c.options))
+        ):
+            return case
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("traits", "ignored", "kind", "message"),
+    [
+        (("clip",), {"clip_norm": 1e9}, "wrong", "is off by"),
+        (("skip",), {"skip_nonfinite": False}, "wrong", "overflow is False"),
+        (("precision",), {"precision": None, "skip_nonfinite": True}, "misplaced", "in fp32"),
+        (("microbatches",), {"microbatches": 1}, "misplaced", "no loop"),
+        ((), {"precision": "bf16"}, "wrong", "is off by"),
+        ((), {"donate": False}, "misplaced", "not donated"),
+        ((), {"min_shard_size": 2**14}, "misplaced", "pieces"),
+    ],
+)
+def test_an_option_that_is_ignored_is_caught(traits, ignored, kind, message):
+    case = ordinary(*traits)
+    assert check(case).kind == "ran"
+    outcome = check(case, lambda fn, **options: zerojax.wrap(fn, **options | ignored))
+    assert outcome.kind == kind and message in outcome.message, outcome
+
+
+def _change_weights(change):
+    def fault(case, call, given):
+        state, results = case.convention.state_and_results(call())
+        state["weights"] = jax.tree.map(change, state["weights"])
+        return case.convention.returned(state, results)
+
+    return fault
+
+
+def _delete_batch(case, call, given):
+    returned = jax.block_until_ready(call())
+    given["batch"]["x"].delete()
+    return returned
+
+
+def _fail(error, deletes=False):
+    def fault(case, call, given):
+        if deletes:
+            given["weights"]["w0"].delete()
+        raise error
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("traits", "fault", "kind", "message"),
+    [
+        ((), _fail(KeyError("w0")), "raw exception", "KeyError"),
+        ((), _fail(zerojax.StepError("No."), deletes=True), "lost", "before a refusal"),
+        ((), _fail(zerojax.StepError("No.")), "refused", "No."),
+        ((), _change_weights(lambda w: w * 1.0002), "wrong", "is off by"),
+        *(
+            pytest.param(*row, marks=pytest.mark.ci)
+            for row in [
+                ((), _delete_batch, "lost", "batch.x was deleted"),
+                ((), _change_weights(lambda w: w.astype(jnp.bfloat16)), "wrong", "is bfloat16"),
+                (("skip",), _change_weights(lambda w: w * jnp.nan), "wrong", "weights.w0"),
+            ]
+        ),
+    ],
+)
+def test_a_planted_fault_is_caught(traits, fault, kind, message):
+    case = ordinary(*traits)
+
+    class Faulty:
+        def __init__(self, fn, **options):
+            self._step = zerojax.wrap(fn, **options)
+
+        def __getattr__(self, name):
+            return getattr(self._step, name)
+
+        def __call__(self, *args, **kwargs):
+            call = functools.partial(self._step, *args, **kwargs)
+            return fault(case, call, case.convention.inputs(args, kwargs))
+
+    outcome = check(case, Faulty)
+    assert outcome.kind == kind and message in outcome.message, outcome
