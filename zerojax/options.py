@@ -135,6 +135,7 @@ class Options:
     batch_argnums: int | str | Sequence[int | str] | None = None
     static_argnums: int | str | Sequence[int | str] = ()
     axis_name: str | None = None
+    compiler_options: Mapping[str, bool | int | float | str] | None = None
 
     def __post_init__(self) -> None:
         _one_of(self, "stage", 0, 1, 2, 3, "auto")
@@ -178,6 +179,23 @@ class Options:
         self._check_offload()
         self._check_groups()
         self._check_quantize()
+        self._check_compiler_options()
+
+    def _check_compiler_options(self) -> None:
+        """Only their form. Which names exist is for the backend to say, when it compiles."""
+        if (given := self.compiler_options) is None:
+            return
+        wanted = "a dictionary of XLA's options without dashes, such as {'xla_dump_to': 'dump'}"
+        ok = isinstance(given, Mapping)
+        ok = ok and all(isinstance(name, str) and name.isidentifier() for name in given)
+        _require(ok, "compiler_options", given, wanted)
+        for name, value in given.items():
+            if name == "xla_disable_hlo_passes":
+                ok, wanted = isinstance(value, str), "one string of names, with commas between"
+            else:
+                ok, wanted = isinstance(value, int | float | str), "a bool, a number or a string"
+            _require(ok, f"compiler_options[{name!r}]", value, wanted)
+        object.__setattr__(self, "compiler_options", dict(given) or None)
 
     def _check_budget(self) -> None:
         if (budget := self.memory_budget) is None:

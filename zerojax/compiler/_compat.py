@@ -8,10 +8,14 @@ from typing import Any
 
 import jax
 from jax._src import core, dtypes
+from jax._src.lib import version as jaxlib_version
 from jax._src.state import types as state
 
 # Later versions raise when an executable is given a deleted array.
 CRASHES_ON_DELETED_ARRAYS = jax.__version_info__ < (0, 11, 2)
+# On GPUs, earlier versions take an index such as `i * rows` or `n - 1 - i` for the bare loop
+# counter, and copy the wrong part of a host array with no error.
+MISPLACES_SLICES_IN_LOOPS = jaxlib_version < (0, 11, 1)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:

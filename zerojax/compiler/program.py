@@ -204,7 +204,13 @@ class Program:
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
-        return self.lowered.compile()
+        lowered = self.lowered
+        try:
+            return lowered.compile()
+        except (RuntimeError, TypeError, ValueError) as error:
+            if rejection := xla.rejection(error, self.options):
+                raise rejection from error
+            raise
 
     @functools.cached_property
     def executable(self) -> Callable[..., list[Any]]:
