@@ -1,6 +1,7 @@
 """An offloaded step has the numbers of the plain one, and its state is where it was asked to be."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import steps
 from offloading import memory_of, where
 
 import zerojax
+from zerojax.compiler import stream
 from zerojax.padded import Padded, sharding_of
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -249,3 +251,19 @@ def test_an_update_in_a_loop_is_refused():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(zerojax.ConfigError, match=message):
         zerojax.wrap(steps.train_step, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "most", "rows"),
+    [
+        ((50257, 768), 21845, 16768),
+        ((4096, 128256), 130, 128),
+        ((4096, 128256), 20, 16),
+        ((10**8,), 2**24, 16667648),
+        ((41, 4096, 512), 8, 7),  # only the last two dimensions are tiled
+    ],
+)
+def test_pieces_start_on_whole_tiles(shape, most, rows):
+    job = stream.Job(shape, loads=["leaf"])
+    home = types.SimpleNamespace(rows_per_piece=most, has_rows=True)
+    assert stream._Stream({"leaf": home}, {}).cut(job) == rows

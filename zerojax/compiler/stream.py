@@ -8,6 +8,7 @@ them XLA would start every load at once.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ TOTALS = {
     "reduce_or": (lax.bitwise_or, False),
 }
 PLACEMENTS = frozenset({"pin", "sharding_constraint"})  # these name the whole array's shape
+# By rank. A TPU stores the last two dimensions in tiles, and may refuse to copy a part of one.
+_TILE_ROWS = {1: 1024, 2: 128}
 
 Env = dict[Value, Any]
 
@@ -118,7 +121,10 @@ class _Stream:
         most = min(home.rows_per_piece for home in homes)
         if most >= count or not all(home.has_rows for home in homes):
             return None
-        return -(-count // -(-count // most))
+        # Pieces start on whole tiles, or on the largest power of two that a piece has room for.
+        tile = min(_TILE_ROWS.get(len(job.shape), 1), 1 << most.bit_length() - 1)
+        pieces = math.ceil(count / (most - most % tile))
+        return math.ceil(count / pieces / tile) * tile
 
     def load(self, state: Env, value: Value, piece: _Piece) -> Any:
         return self.homes[value].load(state[value], piece.start, piece.rows)
