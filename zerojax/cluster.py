@@ -5,6 +5,7 @@ Apart from `zerojax.distributed`, so that the launcher does not have to import J
 
 import dataclasses
 import ipaddress
+import re
 from collections.abc import Mapping
 
 from zerojax.errors import ConfigError
@@ -137,10 +138,36 @@ def find_place(environ: Mapping[str, str]) -> Place | None:
     return dataclasses.replace(place, coordinator=_coordinator(environ, place))
 
 
+def _gpus_per_task(environ: Mapping[str, str]) -> int:
+    """SLURM writes it as "2" or "h100:2", or among other resources as "cpu=8,gres/gpu=2"."""
+    found = re.search(r"([1-9]\d*)$", environ.get("SLURM_GPUS_PER_TASK", "")) or re.search(
+        r"\bgpu(?::[\w.-]+)?[:=]([1-9]\d*)\b", environ.get("SLURM_TRES_PER_TASK", "")
+    )
+    return int(found[1]) if found else 1
+
+
+def own_gpus(place: Place, environ: Mapping[str, str]) -> list[int] | None:
+    """Which of the GPUs that it is shown a process uses, or None for all of them."""
+    task = _read(environ, "slurm")
+    is_task = task is not None and (task.rank, task.size) == (place.rank, place.size)
+    sharers = place.local_size or (task.local_size if task and is_task else None)
+    if sharers == 1 or place.local_rank is None:
+        return None
+    each = _gpus_per_task(environ) if is_task else 1
+    listed = environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+    # A scheduler that binds GPUs to each task numbers them from 0 for all of them. It has done so
+    # if this task is shown too few to go round.
+    if listed and len(listed) < each * (sharers or max(2, place.local_rank + 1)):
+        return None
+    return list(range(each * place.local_rank, each * (place.local_rank + 1)))
+
+
 def on_tpu_pod(environ: Mapping[str, str]) -> bool:
     """Whether JAX should look for other TPU hosts. On Compute Engine only its metadata knows."""
     if "tpu" not in (environ.get("JAX_PLATFORMS") or "tpu"):
         return False
+    if (_integer(environ, "MEGASCALE_NUM_SLICES") or 1) > 1:  # Each slice lists only its own hosts.
+        return True
     listed = [environ[name] for name in _POD_HOSTS if name in environ]
     if listed:
         return any("," in hosts for hosts in listed)

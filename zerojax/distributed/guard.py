@@ -167,6 +167,7 @@ def _without_addresses(signature: str) -> str:
 @functools.cache
 def ledger() -> _Ledger:
     """This process's record of calls, which starts at the first use."""
+    service.require_joined()
     return _Ledger()
 
 

@@ -1,6 +1,7 @@
 """Join the job that a launcher started, and end it together: on an error, or on SIGTERM."""
 
 import functools
+import importlib.util
 import itertools
 import os
 import signal
@@ -23,7 +24,8 @@ def init_distributed(*, local_device_ids: Sequence[int] | None = None, timeout: 
 
     Args:
       local_device_ids: The GPUs of this host to use. By default a process that has its host to
-        itself uses all of them, and any other uses the one of its local rank.
+        itself uses all of them, one that a scheduler has bound GPUs to uses those, and any other
+        uses the one of its local rank.
       timeout: Seconds to wait for the others to start.
     """
     if jax.distributed.is_initialized():
@@ -43,9 +45,10 @@ def init_distributed(*, local_device_ids: Sequence[int] | None = None, timeout: 
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(initialization_timeout=timeout, **arguments)
-    except (ValueError, RuntimeError) as error:
+    except (KeyError, ValueError, RuntimeError) as error:
+        cause = f"{error} is not set." if isinstance(error, KeyError) else error
         raise ConfigError(
-            f"Could not join the other processes: {error} Set MASTER_ADDR and MASTER_PORT to an "
+            f"Could not join the other processes: {cause} Set MASTER_ADDR and MASTER_PORT to an "
             "address of process 0's host that all of them can reach."
         ) from error
     if "coordinator_bind_address" in arguments:
@@ -59,15 +62,11 @@ def _arguments(place: cluster.Place) -> dict[str, Any]:
         "coordinator_address": place.coordinator,
         "num_processes": place.size,
         "process_id": place.rank,
-        "cluster_detection_method": "deactivate" if place.coordinator else place.launcher,
+        "cluster_detection_method": _detection(place),
     }
     if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        # A scheduler that binds one GPU to each task shows it as GPU 0 to all of them.
-        if place.local_size == 1 or place.local_rank is None or (visible and "," not in visible):
-            arguments["local_device_ids"] = []  # Not None, which lets JAX choose one GPU.
-        else:
-            arguments["local_device_ids"] = [place.local_rank]
+        # Not None, which lets JAX choose one GPU.
+        arguments["local_device_ids"] = cluster.own_gpus(place, os.environ) or []
     if place.coordinator and cluster.is_loopback(cluster.split_address(place.coordinator)[0]):
         arguments["coordinator_bind_address"] = place.coordinator
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -75,6 +74,20 @@ def _arguments(place: cluster.Place) -> dict[str, Any]:
         # Only missed heartbeats tell this host that a process on another one was killed.
         arguments["heartbeat_timeout_seconds"] = 8
     return arguments
+
+
+def _detection(place: cluster.Place) -> str:
+    """How JAX is to find process 0."""
+    if place.coordinator:
+        return "deactivate"
+    if place.launcher != "ompi" or "OMPI_MCA_orte_hnp_uri" in os.environ:
+        return place.launcher
+    if not importlib.util.find_spec("mpi4py"):
+        raise ConfigError(
+            "Open MPI 5 does not say where process 0 runs. Install mpi4py, or name that host: "
+            "mpirun -x MASTER_ADDR=HOST ..."
+        )
+    return "mpi4py"
 
 
 @functools.cache

@@ -12,8 +12,19 @@ from jax._src import distributed, xla_bridge
 from jax.extend import backend
 from jaxlib import _jax  # pyright: ignore[reportAttributeAccessIssue]
 
+from zerojax.errors import ConfigError
+
 # A slow peer is not an error, and the service's heartbeats find a dead one.
 _PATIENCE_MS = 20 * 24 * 3600 * 1000
+
+
+def require_joined() -> None:
+    """The hosts of a TPU pod are several processes even if they have not joined."""
+    if not jax.distributed.is_initialized():
+        raise ConfigError(
+            "This is one of several processes, and they have not joined each other. "
+            "Call zerojax.init_distributed() first, before making any array."
+        )
 
 
 def _client() -> Any:
@@ -54,6 +65,7 @@ class Channel:
         count, index = jax.process_count(), jax.process_index()
         if count == 1:
             return [value]
+        require_joined()
         # Two folders take turns, so the service's memory does not grow with the steps. Nobody
         # writes to one again before everyone has read it and reached the next round's barrier.
         self.rounds += 1
@@ -77,6 +89,7 @@ def keep_gloo_on_loopback() -> None:
 
 def catch_sigterm() -> None:
     """Starts JAX's preemption service, which swallows SIGTERM from then on, if it is not up."""
+    require_joined()
     if distributed.global_state.preemption_sync_manager is None:
         jax.config.update("jax_enable_preemption_service", True)
         distributed.global_state.initialize_preemption_sync_manager()
