@@ -1,6 +1,5 @@
 """Eight simulated CPU devices, unless the GPU command asks for the real ones."""
 
-import importlib.util
 import os
 import signal
 
@@ -15,6 +14,8 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
+
+from zerojax import extras  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile(
@@ -33,5 +34,5 @@ def pytest_runtest_setup(item):
     jax.config.update("jax_disable_most_optimizations", not for_gpu)
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU: run benchmarks/gpu.py")
-    if item.get_closest_marker("h100") and not importlib.util.find_spec("jax_cuda13_plugin"):
+    if item.get_closest_marker("h100") and not extras.has_cuda_plugin():
         pytest.skip("needs the `compile` extra")

@@ -1,13 +1,18 @@
 """ZeRO for JAX: shard the state of an unchanged train step, and keep its numbers."""
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from zerojax import extras
 from zerojax.errors import CheckpointError, ConfigError, StepError, ZeroJaxError, ZeroJaxWarning
 from zerojax.options import Disk, DynamicLossScale
 
 if TYPE_CHECKING:
+    from zerojax import checkpoint as checkpoint
+    from zerojax import profiler as profiler
     from zerojax import schedules
+    from zerojax import topology as topology
     from zerojax.birth import init
     from zerojax.checkpoint import Checkpointer, load_safetensors
     from zerojax.config import Config, load_config
@@ -19,6 +24,8 @@ if TYPE_CHECKING:
     from zerojax.profiler import profile
     from zerojax.state import unshard
     from zerojax.step import wrap
+
+extras.let_cuda_plugin_load_without_gpu()
 
 # Loaded on first use: commands set XLA's flags before JAX is imported, and a program that
 # only trains pays for neither Orbax nor gin.
@@ -36,7 +43,6 @@ _HOMES = {
     "onebit_adam": "onebit",
     "plan": "planning.comparison",
     "profile": "profiler",
-    "schedules": "schedules",
     "unshard": "state",
     "wrap": "step",
 }
@@ -69,11 +75,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'zerojax' has no attribute {name!r}")
-    module = importlib.import_module(f"zerojax.{_HOMES[name]}")
-    globals()[name] = module if name == _HOMES[name] else getattr(module, name)
-    return globals()[name]
+    if name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(f"zerojax.{_HOMES[name]}"), name)
+        return globals()[name]
+    if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"zerojax.{name}"):
+        return importlib.import_module(f"zerojax.{name}")
+    raise AttributeError(f"module 'zerojax' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

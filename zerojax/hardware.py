@@ -48,29 +48,36 @@ class Hardware:
         return float(next(filter(None, map(os.environ.get, names)), 0.75))
 
 
-# The first pattern found in a device's kind counts. After the kind: TFLOP/s, GiB, GB/s of memory,
-# devices in a node, GB/s of link, network and host link, and GiB of the host's memory.
+# The first pattern that matches whole words of a device's kind counts. After the kind: TFLOP/s,
+# GiB, GB/s of memory, devices in a node, GB/s of link, network and host link, and GiB of the host's
+# memory. A TPU7x chip is two devices.
 _ROWS = (
-    ("H100-NVL", r"H100.*NVL", "NVIDIA H100 NVL", 835, 93, 3900, 8, 64, 25, 64, 128),
-    ("H200-NVL", r"H200.*NVL", "NVIDIA H200 NVL", 835, 140, 4800, 8, 64, 25, 64, 128),
-    ("H100-PCIe", r"H[18]00.*PCIe", "NVIDIA H100 PCIe", 756, 79, 2000, 8, 64, 25, 64, 128),
-    ("H100", r"H100", "NVIDIA H100 80GB HBM3", 989, 79, 3350, 8, 450, 50, 64, 256),
-    ("H800", r"H800", "NVIDIA H800", 989, 79, 3350, 8, 200, 50, 64, 256),
-    ("H200", r"H200", "NVIDIA H200", 989, 140, 4800, 8, 450, 50, 64, 256),
-    ("GB200", r"GB200", "NVIDIA GB200", 2500, 184, 8000, 72, 900, 50, 225, 224),
-    ("B200", r"B200", "NVIDIA B200", 2250, 178, 7700, 8, 900, 50, 64, 256),
-    ("A100-40GB", r"A[18]00.*40GB", "NVIDIA A100-SXM4-40GB", 312, 39, 1555, 8, 300, 25, 32, 128),
-    ("A100", r"A[18]00", "NVIDIA A100-SXM4-80GB", 312, 79, 2039, 8, 300, 25, 32, 256),
-    ("L40S", r"L40S", "NVIDIA L40S", 362, 44, 864, 8, 32, 6.25, 32, 128),
-    ("L4", r"\bL4\b", "NVIDIA L4", 121, 22, 300, 8, 32, 1.5, 32, 48),
-    ("TPU-v4", r"TPU v4", "TPU v4", 275, 32, 1200, 4096, 270, 6.25, 16, 96),
-    ("TPU-v5e", r"TPU v5 ?(lite|e)", "TPU v5 lite", 197, 16, 819, 256, 180, 3.125, 16, 48),
-    ("TPU-v5p", r"TPU v5", "TPU v5", 459, 95, 2765, 8960, 540, 6.25, 16, 112),
-    ("TPU-v6e", r"TPU v6", "TPU v6 lite", 918, 32, 1640, 256, 360, 12.5, 32, 176),
+    ("H100-NVL", "H100 NVL", "NVIDIA H100 NVL", 835, 93, 3900, 8, 64, 25, 64, 128),
+    ("H200-NVL", "H200 NVL", "NVIDIA H200 NVL", 835, 140, 4800, 8, 64, 25, 64, 128),
+    ("H100-PCIe", "H[18]00.PCIe", "NVIDIA H100 PCIe", 756, 79, 2000, 8, 64, 25, 64, 128),
+    ("H100", "H100", "NVIDIA H100 80GB HBM3", 989, 79, 3350, 8, 450, 50, 64, 256),
+    ("H800", "H800", "NVIDIA H800", 989, 79, 3350, 8, 200, 50, 64, 256),
+    ("H200", "H200", "NVIDIA H200", 989, 140, 4800, 8, 450, 50, 64, 256),
+    ("GH200", "GH200 480GB", "NVIDIA GH200 480GB", 989, 95, 4000, 1, 450, 50, 450, 447),
+    ("GB200", "GB200", "NVIDIA GB200", 2500, 184, 8000, 72, 900, 50, 225, 224),
+    ("B200", "B200", "NVIDIA B200", 2250, 178, 7700, 8, 900, 50, 64, 256),
+    ("GB300", "GB300", "NVIDIA GB300", 2500, 276, 8000, 72, 900, 100, 225, 224),
+    ("B300", "B300", "NVIDIA B300", 2250, 267, 7700, 8, 900, 100, 64, 256),
+    ("A100-PCIe-40GB", "A[18]00.PCIe.40GB", "A100-PCIE-40GB", 312, 39, 1555, 8, 32, 25, 32, 128),
+    ("A100-PCIe", "A[18]00.*PCIe", "NVIDIA A100 80GB PCIe", 312, 79, 1935, 8, 32, 25, 32, 128),
+    ("A100-40GB", "A[18]00.*40GB", "NVIDIA A100-SXM4-40GB", 312, 39, 1555, 8, 300, 25, 32, 128),
+    ("A100", "A[18]00", "NVIDIA A100-SXM4-80GB", 312, 79, 2039, 8, 300, 25, 32, 256),
+    ("L40S", "L40S", "NVIDIA L40S", 362, 44, 864, 8, 32, 6.25, 32, 128),
+    ("L4", "L4", "NVIDIA L4", 121, 22, 300, 8, 32, 1.5, 32, 48),
+    ("TPU-v4", "TPU v4$", "TPU v4", 275, 32, 1200, 4096, 270, 6.25, 16, 96),
+    ("TPU-v5e", "TPU v5( lite|e)", "TPU v5 lite", 197, 16, 819, 256, 180, 3.125, 16, 48),
+    ("TPU-v5p", "TPU v5p?$", "TPU v5", 459, 95, 2765, 8960, 540, 6.25, 16, 112),
+    ("TPU-v6e", "TPU v6( lite|e)", "TPU v6 lite", 918, 32, 1640, 256, 360, 12.5, 32, 176),
+    ("TPU7x", "TPU7x?", "TPU7x", 1154, 95, 3690, 18432, 270, 6.25, 16, 112),
 )
 _UNITS = (1e12, 2**30, 1e9, 1, 1e9, 1e9, 1e9, 2**30)
 _BY_PATTERN = {
-    pattern: Hardware(name, kind, *(figure * unit for figure, unit in zip(figures, _UNITS)))  # pyright: ignore[reportArgumentType]
+    rf"(?i)\b{pattern}\b": Hardware(name, kind, *(x * unit for x, unit in zip(figures, _UNITS)))  # pyright: ignore[reportArgumentType]
     for name, pattern, kind, *figures in _ROWS
 }
 TABLE = {hardware.name: hardware for hardware in _BY_PATTERN.values()}
@@ -82,7 +89,7 @@ def named(name: str) -> Hardware:
     """Case, hyphens and the word TPU do not matter: "h100", "v5e" and "TPU v5e" are all known."""
 
     def plain(text: str) -> str:
-        return re.sub(r"[-_ ]|nvidia|tpu|sxm|80gb", "", text.lower())
+        return re.sub(r"[-_ ]|nvidia|tpu|sxm|80gb|v(?=\d)", "", text.lower())
 
     known = {plain(title): hardware for title, hardware in TABLE.items()}
     if found := known.get(plain(name)) or known.get(plain(name).removesuffix("s")):

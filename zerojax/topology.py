@@ -8,6 +8,7 @@ import numpy as np
 from jax.experimental import mesh_utils, topologies
 from jax.sharding import Mesh
 
+from zerojax import extras
 from zerojax.errors import ConfigError
 
 DATA_AXIS = "data"
@@ -31,13 +32,21 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 def nodes_of(devices: Sequence[Any]) -> list[int]:
     """A number for each device, which those joined by fast links share.
 
-    That is a TPU slice, or for GPUs a host or NVLink domain, which JAX calls a slice too. Where
-    the devices name no slices it is a process.
+    That is a TPU slice, or for GPUs a host or NVLink domain, which JAX calls a slice too, however
+    many processes share it. The CPU processes of one host talk over TCP, so each is a node.
     """
+    first = devices[0]
     slices = [getattr(device, "slice_index", 0) for device in devices]
-    if len(set(slices)) > 1 or devices[0].platform == "tpu":
+    # GPUs that are only compiled for all name slice 0, and have one process for each host.
+    real_gpus = first.platform == "gpu" and hasattr(first, "slice_index") and can_run(first)
+    if len(set(slices)) > 1 or first.platform == "tpu" or real_gpus:
         return slices
     return [device.process_index for device in devices]
+
+
+def can_run(device: Any) -> bool:
+    """False for a device that programs are only compiled for."""
+    return getattr(getattr(device, "client", None), "runtime_type", "") != "compile_only_runtime"
 
 
 def _arranged(devices: Sequence[Any], model: int) -> np.ndarray:
@@ -87,7 +96,12 @@ def h100_mesh(count: int, memory: int = 80 << 30) -> Mesh:
             platform="cuda", target_config=_H100.replace("MEMORY", str(memory)), topology=shape
         )
     except (RuntimeError, NotImplementedError) as error:
+        if extras.has_cuda_plugin():
+            raise ConfigError(
+                f"JAX's CUDA plugin is installed but did not load ({error}). Set "
+                "JAX_PLATFORMS=cpu, under which it needs neither cuDNN nor a driver."
+            ) from error
         raise ConfigError(
-            "Compiling for H100s needs JAX's CUDA plugin. Install zerojax's `compile` extra."
+            "Compiling for GPUs needs JAX's CUDA plugin. Install zerojax's `compile` extra."
         ) from error
     return data_mesh(topology.devices[:count])

@@ -286,7 +286,8 @@ class Card:
 
 def test_a_node_is_a_slice_or_else_a_process():
     assert topology.nodes_of([Card(i, i, i // 2) for i in range(4)]) == [0, 0, 1, 1]
-    assert topology.nodes_of([Card(i, i // 2, 0) for i in range(4)]) == [0, 0, 1, 1]
+    assert topology.nodes_of([Card(i, i, 0) for i in range(4)]) == [0, 0, 0, 0]  # one host
+    assert topology.nodes_of([Card(i, i // 2, 0, "cpu") for i in range(4)]) == [0, 0, 1, 1]
     assert topology.nodes_of([Card(i, i // 2, 0, "tpu") for i in range(4)]) == [0, 0, 0, 0]
 
 

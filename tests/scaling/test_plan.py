@@ -2,7 +2,9 @@
 
 import functools
 import json
+import re
 import sys
+import types
 from xml.etree import ElementTree
 
 import hypothesis
@@ -104,7 +106,7 @@ def test_a_wrapped_step_brings_its_options_and_its_model_axis():
     assert found.options == {"microbatches": 2, "gather_group": 2}
     assert all("gather_group needs" in row.refused for row in found.rows[:3])
     assert found.rows[3].state_bytes == pytest.approx(12 * WEIGHTS / 32 + 64 * WIDTH * 4, abs=100)
-    assert "compiling for TPUs needs one" in found.notes[0]
+    assert "Compiling for TPUs needs one" in found.notes[0]
 
 
 def test_groups_and_compression_cut_the_traffic_between_nodes():
@@ -135,9 +137,10 @@ def test_without_the_plugin_it_computes_and_says_so(monkeypatch):
     def missing(**_):
         raise RuntimeError("no such platform")
 
+    monkeypatch.setattr("zerojax.extras.has_cuda_plugin", lambda: False)
     monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", missing)
     found = zerojax.plan(STEP, *job(), target="64xH100")
-    assert found.rows == usual().rows and "CUDA plugin is missing" in found.notes[0]
+    assert found.rows == usual().rows and "Install zerojax's `compile` extra" in found.notes[0]
 
 
 def both_ways(step, *arguments):
@@ -261,6 +264,77 @@ def test_each_device_is_found_by_its_name_and_by_its_kind(known):
     target = Target.parse(f"16 {known.name.lower()}")
     assert target == Target(16, known)
     assert hardware.of(target.abstract_mesh(None, None, 1).abstract_device) == known
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("NVIDIA B300 SXM6 AC", "B300"),
+        ("NVIDIA GB300", "GB300"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA A100-PCIE-40GB", "A100-PCIe-40GB"),
+        ("NVIDIA A100 80GB PCIe", "A100-PCIe"),
+        ("NVIDIA A800-SXM4-80GB", "A100"),
+        ("TPU v5p", "TPU-v5p"),
+        ("TPU7x", "TPU7x"),
+        ("NVIDIA GH200 144G HBM3e", None),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA H20", None),
+        ("NVIDIA L40", None),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
+        ("TPU v4 lite", None),
+    ],
+)
+def test_a_device_is_not_taken_for_one_with_a_like_name(kind, name):
+    assert hardware.of(types.SimpleNamespace(device_kind=kind)) == (name and hardware.TABLE[name])
+
+
+POOL = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+
+
+def beyond_the_pool():
+    """2**33 weights fit an H100 with their gradients, and Adam's moments take 64 GiB."""
+    weights = {"w": jax.ShapeDtypeStruct((2**9, 2**12, 2**12), "float32")}
+    state = jax.eval_shape(lambda w: steps.state_of(w, optax.adam(1e-3)), weights)
+    return state, jax.ShapeDtypeStruct((8, 2**12), "float32")
+
+
+@pytest.mark.parametrize(
+    "options", [{"offload_optimizer": "host"}, pytest.param({}, marks=pytest.mark.ci)], ids=str
+)
+def test_a_gpu_offloads_no_more_than_xla_pins(options, monkeypatch):
+    def plan():
+        given = {"target": "1xH100", "compile": False, "memory_budget": 80e9} | options
+        return zerojax.plan(STEP, *beyond_the_pool(), **given)
+
+    monkeypatch.delenv(POOL, raising=False)
+    before = plan()
+    assert not any(row.fits for row in before.rows)
+    monkeypatch.setenv(POOL, re.search(rf"{POOL}=(\d+)", str(before))[1])
+    after = plan()
+    assert after.rows[-1].fits and after.rows[-1].offloaded_bytes >= 2**36
+    assert POOL not in str(after)
+
+
+def test_a_step_that_runs_out_of_pinned_memory_is_told_what_to_set(monkeypatch):
+    def fail(_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of host memory")
+
+    monkeypatch.delenv(POOL, raising=False)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", fail)
+    mesh = Target.parse("1xH200").abstract_mesh(None, None, 1)
+    step = zerojax.wrap(STEP, mesh=mesh, offload_optimizer="host")
+    monkeypatch.setattr("zerojax.step.Report.of", lambda program, _: program.compiled)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"set {POOL}=68 or more"):
+        step.report(*beyond_the_pool())
+
+
+@pytest.mark.h100
+def test_activations_on_the_host_count_as_offloaded():
+    options = {"remat": "layers", "saved_activations": "host"}
+    step = zerojax.wrap(STEP, mesh=topology.h100_mesh(1), **options)
+    program = step.traced(*job(rows=4096)).program()
+    assert memory.compiled(program).offloaded == pytest.approx(LAYERS * 4096 * WIDTH * 4, rel=0.01)
 
 
 @pytest.mark.h100

@@ -9,6 +9,7 @@ import jax
 from zerojax.compiler.program import Program
 from zerojax.distributed import guard, service
 from zerojax.errors import ConfigError
+from zerojax.options import Disk
 from zerojax.planning import budget, memory
 from zerojax.planning.candidates import Subject
 from zerojax.planning.search import Candidate, NothingFits, Search
@@ -88,7 +89,14 @@ def advice(subject: Subject, failed: Program | None) -> str:
             f"This step needs {format_bytes(need.peak)} on each device: {format_bytes(need.state)} "
             f"of state and batch, and {format_bytes(need.temporary)} of temporaries."
         )
+        on_disk = any(isinstance(x.store, Disk) for x in failed.plan.layouts.values())
+        pinned = memory.state_on_host(failed) if on_disk else need.offloaded
+        hint = budget.pool_hint(subject.devices.platform, pinned)
+        if hint:
+            lines.append(hint)
         if limit is None or need.peak <= limit:
+            if hint:
+                return " ".join(lines)
             lines.append("Other arrays, or other programs, hold some of the device's memory.")
             limit = int(_BELOW_FAILURE * need.peak)
     if limit is None:

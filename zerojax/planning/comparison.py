@@ -1,7 +1,6 @@
 """`plan`: what a step would need at each stage, on devices that need not be here."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -71,12 +70,12 @@ def plan(
         )
     degree = tensor_parallel or getattr(config, "tensor_parallel", 1)
     mesh: Any = goal.abstract_mesh(like, asked.data_axes, degree)
-    why_not = "compiling for TPUs needs one" if compile else "compiling is turned off"
+    why_not = "Compiling for TPUs needs one." if compile else "Compiling is turned off."
     if compile and goal.hardware.platform == "gpu":
         try:
             mesh, why_not = goal.compilable(mesh), None
-        except ConfigError:
-            why_not = "the CUDA plugin is missing (zerojax's `compile` extra has it)"
+        except ConfigError as error:
+            why_not = str(error)
     on_disk = [name for name in _STORES if isinstance(getattr(asked, name), Disk)]
     keywords |= dict.fromkeys(on_disk, "host")
     subject = wrap(fn, mesh=mesh, config=config, **keywords).traced(*args, **(kwargs or {}))
@@ -105,6 +104,11 @@ class _Planner:
     def budget(self) -> int:
         return int(self.subject.options.memory_budget or budgets.of_hardware(self.target.hardware))
 
+    @property
+    def host(self) -> int:
+        """What each device may offload."""
+        return 2**62 if self.on_disk else budgets.host_of_hardware(self.target.hardware)
+
     def compare(self, name: str) -> Comparison:
         subject, programs, rows = self.subject, {}, {}
         for stage in range(4):
@@ -124,6 +128,7 @@ class _Planner:
         with ThreadPoolExecutor() as pool:  # XLA lets go of the interpreter while it compiles
             compiled = {x for x, ok in zip(lowered, pool.map(_compiles, lowered)) if ok}
         rows |= {stage: self._row(stage, x, x in compiled) for stage, x in programs.items()}
+        offloaded = max(row.offloaded_bytes or 0 for row in rows.values())
         options = changed_options(subject.options)
         return Comparison(
             name=name,
@@ -134,13 +139,12 @@ class _Planner:
             options={k: v for k, v in options.items() if k not in ("stage", "memory_budget")},
             budget=self.budget,
             rows=[*(rows[stage] for stage in range(4)), self._auto()],
-            notes=self._notes(len(compiled) < len(programs)),
+            notes=self._notes(len(compiled) < len(programs), offloaded),
             assumptions=self.clock.assumptions(subject.options),
         )
 
     def _auto(self) -> Row:
-        host = math.inf if self.on_disk else budgets.SHARE * self.target.hardware.host_memory
-        search = Search(self.subject, self.budget, timer=self.clock, host=int(min(host, 2**62)))
+        search = Search(self.subject, self.budget, timer=self.clock, host=self.host)
         try:
             found = search.run()
         except NothingFits as error:
@@ -155,7 +159,6 @@ class _Planner:
         traffic = hlo.traffic(found)
         seconds = self.clock.seconds(program.options, traffic, sum(x.times for x in found))
         useful = self.clock.flops[Phase.FORWARD] + self.clock.flops[Phase.BACKWARD]
-        host_fits = self.on_disk or need.offloaded <= budgets.SHARE * hardware.host_memory
         return Row(
             stage,
             source="compiled" if compiled else "computed",
@@ -163,21 +166,21 @@ class _Planner:
             temporary_bytes=need.temporary,
             peak_bytes=need.peak,
             offloaded_bytes=need.offloaded,
-            fits=need.peak <= self.budget and host_fits,
+            fits=need.peak <= self.budget and need.offloaded <= self.host,
             wire_bytes=traffic.sent,
             between_nodes_bytes=traffic.between_nodes,
             step_seconds=seconds,
             mfu=useful / seconds / self.target.count / hardware.flops if seconds else 0.0,
         )
 
-    def _notes(self, some_computed: bool) -> list[str]:
+    def _notes(self, some_computed: bool, offloaded: int) -> list[str]:
         hardware, options = self.target.hardware, self.subject.options
         computed = (
             "State is exact, temporaries are estimated from how long each value lives, and the "
             "traffic leaves out small all-reduces."
         )
         if self.why_not:
-            notes = [f"Computed from the plan, since {self.why_not}. {computed}"]
+            notes = [f"Computed from the plan. {self.why_not} {computed}"]
         else:
             other = " as an H100 with that much memory" * (hardware.name != "H100")
             notes = [f"Compiled by XLA{other}, with no hardware and no autotuning."]
@@ -188,6 +191,8 @@ class _Planner:
             notes.append("What is offloaded to disk is timed as if it were in host memory.")
         elif any(getattr(options, name) for name in _STORES):
             notes.append(f"Each device has {format_bytes(hardware.host_memory)} of host memory.")
+        if not self.on_disk and (hint := budgets.pool_hint(hardware.platform, offloaded)):
+            notes.append(hint)
         if obstacle := self.subject.analysis.obstacle:
             notes.append(f"The batch was not followed, so computed figures are rough: {obstacle}.")
         return notes

@@ -51,8 +51,10 @@ def compiled(program: Program) -> Memory:
     found: Any = program.compiled.memory_analysis()
     state = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     if program.devices.platform == "cpu":  # which counts host memory as the device's
-        state -= _state(program)["host"]
-    return Memory(state, found.temp_size_in_bytes, _offloaded(program))
+        state -= state_on_host(program)
+    # Only XLA's figure has the activations that are saved on the host.
+    pinned = found.host_argument_size_in_bytes + found.host_temp_size_in_bytes
+    return Memory(state, found.temp_size_in_bytes, max(_offloaded(program), pinned))
 
 
 def computed(program: Program) -> Memory:
@@ -66,6 +68,10 @@ def computed(program: Program) -> Memory:
         )
         temporary += _STREAMED_PIECES * max(pieces, default=0)
     return Memory(_state(program)[None], temporary, _offloaded(program))
+
+
+def state_on_host(program: Program) -> int:
+    return _state(program)["host"]
 
 
 def _state(program: Program) -> dict[Any, int]:

@@ -270,7 +270,8 @@ class Search:
         tried = self._last_resorts(pool)
         if not tried:
             refusals = (x for x in self._estimates.values() if isinstance(x, ZeroJaxError))
-            return next(refusals, NothingFits("The state fits neither the devices nor the host."))
+            nowhere = f"The state fits neither the devices nor the host.{self._pool_hint()}"
+            return next(refusals, NothingFits(nowhere))
         best = min(tried, key=lambda candidate: self._measured[candidate].peak)
         need = self._measured[best]
         ways = [f"a budget of {need.peak:,} bytes"]
@@ -282,8 +283,16 @@ class Search:
         return NothingFits(
             f"Nothing fits in {format_bytes(self.budget)} a device. The leanest choice, {best}, "
             f"needs {format_bytes(need.peak)}, of which {format_bytes(need.state)} is state and "
-            f"batch. What would work: {', or '.join(ways)}."
+            f"batch. What would work: {', or '.join(ways)}.{self._pool_hint()}"
         )
+
+    def _pool_hint(self) -> str:
+        """For the smallest offload that would fit the devices, but was too large for the host."""
+        known = (self._estimates | self._measured).values()
+        sizes = [x.offloaded for x in known if isinstance(x, Memory) and x.peak <= self.budget]
+        least = min((size for size in sizes if size > self._host), default=0)
+        hint = budgets.pool_hint(self.subject.devices.platform, least)
+        return f" {hint}" if hint else ""
 
     def _enough_devices(self, best: Candidate) -> int | None:
         """The fewest, by doubling, over which the same batch would fit."""
