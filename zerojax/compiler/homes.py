@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler.devices import Devices
@@ -24,6 +26,12 @@ from zerojax.options import Disk
 # Of one array, on one device. A disk's queue holds many pieces, and a link wants long copies.
 HOST_PIECE_BYTES = 64 << 20
 DISK_PIECE_BYTES = PIECE_BYTES
+
+# XLA allocates a constant array on the host once it sees rows stored into it, as for a scan's own
+# results. Given a `device_put`, jax 0.10.2 fills all of it on the device first, and copies that.
+_typed_as_host = Primitive("typed_as_host")
+_typed_as_host.def_abstract_eval(lambda x: x.update(memory_space=jax.memory.Space.Host))
+mlir.register_lowering(_typed_as_host, lambda _, x: [x])
 
 
 def take(x: Any, start: Any, rows: int | None) -> Any:
@@ -94,7 +102,7 @@ class Home(abc.ABC):
 class HostHome(Home):
     def new(self) -> Any:
         filled = jnp.full(self.layout.stored_shape, self.mark, self.dtype)  # XLA only allocates it
-        return jax.device_put(self.pin(filled), jax.memory.Space.Host)
+        return _typed_as_host.bind(self.pin(filled))
 
     def _load(self, handle: Any, start: Any, rows: int | None) -> jax.Array:
         return self.pin(jax.device_put(take(handle, start, rows), jax.memory.Space.Device))
