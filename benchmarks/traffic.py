@@ -17,8 +17,13 @@ from zerojax.models import GPT, GPTConfig, make_state, train_step
 from zerojax.topology import h100_mesh
 
 DEVICES, TOKENS = 64, 1024
+EARLY = {
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 16,
+    "xla_gpu_experimental_collective_start_as_early_as_possible": True,
+}
 SETTINGS = {
     **{f"stage {stage}": {"stage": stage} for stage in range(4)},
+    "early start": {"stage": 3, "compiler_options": EARLY},
     "remat": {"stage": 3, "remat": "layers"},
     "weights": {"stage": 3, "quantize": "weights"},
     "int8 grads": {"stage": 3, "quantize": "grads"},

@@ -15,6 +15,10 @@ from zerojax.topology import h100_mesh
 
 pytestmark = pytest.mark.h100
 DEVICES = 64
+EARLY = {
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 16,
+    "xla_gpu_experimental_collective_start_as_early_as_possible": True,
+}
 
 
 def compiled(step, state, batch, **options):
@@ -26,11 +30,12 @@ def compiled(step, state, batch, **options):
 
 
 @functools.cache
-def gpt(scan, bits=None, **options):
+def gpt(scan, bits=None, early=False, **options):
     model = GPT(GPTConfig(32768, 1024, 32 if scan else 3, 4096, 32, scan=scan, attention="xla"))
     state = jax.eval_shape(lambda: make_state(model, optax.adamw(1e-3), jax.random.key(0)))
     ids = jax.ShapeDtypeStruct((DEVICES, 1024), "int32")
     options |= {"quantize": {"weights": 8, "grads": bits}} if bits else {}
+    options |= {"compiler_options": EARLY} if early else {}
     return compiled(train_step, state, {"inputs": ids, "targets": ids}, stage=3, **options)
 
 
@@ -83,8 +88,9 @@ def test_the_second_copy_takes_its_share_of_a_group():
 
 
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scanned"])
-def test_stage_3_computes_while_it_gathers_and_reduces(scan):
-    found = [c for c in gpt(scan)[0] if c.kind != "all-reduce"]  # those are of scalars and biases
+def test_with_an_early_start_stage_3_computes_while_it_gathers_and_reduces(scan):
+    # The all-reduces are of scalars and biases.
+    found = [c for c in gpt(scan, early=True)[0] if c.kind != "all-reduce"]
     assert all(c.kernels_beside for c in found[1:-1])
     # Nothing as long as a product can run before the first one's weights, or after the last.
     last = max(c.products_before + c.products_beside for c in found)
