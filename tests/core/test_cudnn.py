@@ -105,3 +105,30 @@ def test_under_tensor_parallelism_each_device_has_its_own_heads(calls):
     mesh = topology.tensor_mesh(2, steps.mesh(4).devices)
     assert update_error(mesh, {"model_axis": "model"}, stage=3, precision="bf16") < 0.03
     assert {call.query for call in calls} == {(4, 16, 2, 8)}
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("settings", [{"layers": 3}, {"llama": True, "scan": True}], ids=str)
+def test_partitioned_activations_are_whole_again_when_they_reach_cudnn(calls, settings):
+    mesh = topology.tensor_mesh(2, steps.mesh(4).devices)
+    options = {"precision": "bf16", "remat": "layers", "saved_activations": "partitioned"}
+    assert update_error(mesh, settings | {"model_axis": "model"}, stage=3, **options) < 0.03
+    assert {call.query for call in calls} == {(4, 16, 2, 8)}
+
+
+@pytest.mark.h100
+def test_partitioned_activations_save_their_share_for_one_gather_a_layer(calls):
+    mesh, layers = topology.tensor_mesh(2, topology.h100_mesh(4).devices), 32
+    model = GPT(GPTConfig(64, 64, layers, 128, 2, scan=True, attention="cudnn", model_axis="model"))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        state = jax.eval_shape(lambda: make_state(model, optax.sgd(1.0), jax.random.key(0)))
+    whole, parted = (
+        zerojax.wrap(
+            train_step, mesh=mesh, precision="bf16", remat="layers", saved_activations=where
+        ).report(state, make_batch(np.zeros((256, 65), np.int32)))
+        for where in ("device", "partitioned")
+    )
+    half_of_saved = layers * (128 * 64 * 128 * 4) / 2
+    assert whole.temporary_bytes - parted.temporary_bytes > 0.8 * half_of_saved
+    assert parted.wire_bytes - whole.wire_bytes < 1.2 * half_of_saved
+    assert {call.query for call in calls} == {(128, 64, 1, 64)}

@@ -70,7 +70,8 @@ class _Store:
 
     def get(self, beside: Op, value: Value, ops: list[Op]) -> Value:
         if self._options.saved_activations == "partitioned":
-            return value
+            join = functools.partial(self._partition, value.axis, split=False)
+            return self._move(beside, value, join, ops)
         return self._move(beside, value, _to(jax.memory.Space.Device), ops)
 
     def _move(self, beside: Op, value: Value, fn: Callable[..., jax.Array], ops: list[Op]) -> Value:
@@ -80,15 +81,21 @@ class _Store:
         ops.append(beside.beside("device_put", fn, [value], [value.like()]))
         return ops[-1].outs[0]
 
-    def _partition(self, axis: int | None, x: jax.Array) -> jax.Array:
+    def _partition(self, axis: int | None, x: jax.Array, split: bool = True) -> jax.Array:
+        """Splits one dimension, usually the sequence, over the model axes, or joins it again."""
         devices = self._devices
         parts = devices.mesh.size // devices.count
         dim = next((d for d, n in enumerate(x.shape) if d != axis and n % parts == 0), None)
         if parts == 1 or dim is None:
             return x
-        spec = [devices.data_axes if d == axis else None for d in range(x.ndim)]
-        spec[dim] = devices.model_axes
-        return jax.lax.with_sharding_constraint(x, NamedSharding(devices.mesh, P(*spec)))
+
+        def placed(x: jax.Array, along: Any) -> jax.Array:
+            spec = [{axis: devices.data_axes, dim: along}.get(d) for d in range(x.ndim)]
+            return jax.lax.with_sharding_constraint(x, NamedSharding(devices.mesh, P(*spec)))
+
+        # Or XLA would carry the split into the layers on both sides, where cuDNN refuses it.
+        joined = placed(x, None)
+        return placed(joined, devices.model_axes) if split else joined
 
 
 def _to(space: Any) -> Callable[..., jax.Array]:
