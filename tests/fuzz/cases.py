@@ -161,11 +161,13 @@ class Convention:
 
 
 class Case:
-    """Everything that a seed decides. Nothing is compiled until it is called."""
+    """Everything that a seed decides. Nothing is compiled until it is called.
 
-    def __init__(self, seed):
-        self.seed = seed
-        self.draft = c = Draft(seed)
+    `prefer` names parts that are drawn wherever they fit.
+    """
+
+    def __init__(self, seed, prefer=()):
+        self.draft = c = Draft(seed, prefer)
         _draw_setting(c)
         with self.context():
             self._body = draw_step(c)

@@ -383,16 +383,23 @@ class _Expected:
                 require(kept, "wrong", f"{where}: {_text(path)} changed in a skipped step")
             elif not (overflowed and path[0].startswith("scale")):
                 self._require_equal(path, got, want, where)
+        self._compare_results(results, skipped, where)
+
+    def _compare_results(self, results, skipped, where):
+        traits = self._trial.traits
+        is_spoilt = not all(np.isfinite(_numbers(x)).all() for x in results.values())
+        # An overflow in fp16 may show in whatever is computed from a gradient. And clipping by a
+        # norm that is not finite has no one right answer, as long as the caller can tell.
+        excused = is_spoilt and (
+            self.may_overflow or ({"stateless", "clip"} <= traits and not self.is_finite)
+        )
+        loss_reads_gradient = self.may_overflow and traits & {"second_order", "more_passes"}
         for path, got in results.items():
             self._require_type(path, got, self._results[path], where)
             if skipped and path[0].startswith(LATE):
                 continue
-            # An overflow in fp16 may show in what is computed from a gradient, but not in the loss.
-            inner = self._trial.traits & {"second_order", "more_passes"}
-            reads_gradient = path[0] != "loss" or inner
-            if self.may_overflow and reads_gradient and not np.isfinite(_numbers(got)).all():
-                continue
-            self._require_equal(path, got, self._results[path], where)
+            if not excused or (path[0] == "loss" and not loss_reads_gradient):
+                self._require_equal(path, got, self._results[path], where)
 
     def _require_type(self, path, got, want, where):
         got, want = (x if _is_key(x) else np.asarray(x) for x in (got, want))

@@ -74,7 +74,8 @@ class Slot:
 class Draft:
     """A case while its parts are being drawn."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, prefer=()):
+        self._prefer = prefer
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.daring = self.chance(0.07)
         self.traits, self.ingredients, self._banned = set(), [], set()
@@ -107,6 +108,7 @@ class Draft:
 
     def pick(self, table, *args):
         parts = self.allowed(table)
+        parts = [part for part in parts if part.build.__name__ in self._prefer] or parts
         (part,) = self.random.choices(parts, [part.odds for part in parts])
         self.traits |= part.traits
         self._banned |= self._clashes(part)

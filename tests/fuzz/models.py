@@ -225,6 +225,12 @@ def message_passing(c):
     return layer
 
 
+@LAYERS.add(3, needs="statistics", never="sequence")
+def message_passing_as_statistic(c):
+    """A sum over each node's edges is no statistic, so it must stay exact or be refused."""
+    return message_passing(c)
+
+
 @LAYERS.add(1.5, never="per_example second_order shard_map", refused="microbatches")
 def experts(c):
     count = c.one_of(2, 4)
@@ -284,7 +290,7 @@ def reversed_gradient(c):
     return lambda run, p, batch, h, _: reverse(h)
 
 
-@LAYERS.add(0.7, traits="complex", never="half_weights second_order")
+@LAYERS.add(0.7, traits="complex", never="half_weights second_order", refused="precision")
 def complex_gate(c):
     name = f"complex{len(c.weights)}"
     c.weights[name] = (c.normal(c.width) + 1j * c.normal(c.width)).astype(np.complex64)

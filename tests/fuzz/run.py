@@ -2,6 +2,7 @@
 
 python tests/fuzz/run.py --seeds 1000:2000 --jobs 2    counts, and a line for each failing seed
 python tests/fuzz/run.py --show 1234                   one seed, with its traceback
+python tests/fuzz/run.py --prefer gan,dropout          cases with these parts, wherever they fit
 """
 
 import argparse
@@ -27,6 +28,7 @@ os.environ.setdefault(
 import jax  # noqa: E402
 from fuzz.cases import Case  # noqa: E402
 from fuzz.checks import FAILED, PASSED, Outcome, check  # noqa: E402
+from fuzz.steps import part_names  # noqa: E402
 
 _SEEDS_A_PROCESS = 250  # JAX's caches only grow, and a new process is the sure way to empty them
 _PATIENCE = 180  # seconds, after which a case counts as hung
@@ -38,22 +40,22 @@ def _configure():
     logging.getLogger("zerojax").setLevel(logging.ERROR)
 
 
-def _work(seeds, pipe):
+def _work(seeds, prefer, pipe):
     _configure()
     for seed in seeds:
         start = time.process_time()
-        case = Case(seed)
+        case = Case(seed, prefer)
         pipe.send(str(case))
         pipe.send((check(case), time.process_time() - start))
 
 
-def outcomes(seeds, work=_work):
+def _outcomes(seeds, prefer):
     """Yields (seed, description, outcome, CPU seconds), from processes that may die or hang."""
     context, seeds = multiprocessing.get_context("spawn"), collections.deque(seeds)
     while seeds:
         share = list(seeds)[:_SEEDS_A_PROCESS]
         ours, theirs = context.Pipe(duplex=False)
-        worker = context.Process(target=work, args=(share, theirs), daemon=True)
+        worker = context.Process(target=_work, args=(share, prefer, theirs), daemon=True)
         worker.start()
         theirs.close()
         try:
@@ -82,11 +84,11 @@ def _gist(message):
     return re.sub(r"\d[\d.e+-]*", "N", " ".join(message.split()))[:130]
 
 
-def _survey(seeds, jobs):
+def _survey(seeds, prefer, jobs):
     groups, seconds = collections.defaultdict(list), []
 
     def collect(share):
-        for seed, description, outcome, spent in outcomes(share):
+        for seed, description, outcome, spent in _outcomes(share, prefer):
             groups[outcome.kind, _gist(outcome.message)].append(seed)
             seconds.append(spent)
             if outcome.kind in FAILED:
@@ -105,10 +107,10 @@ def _survey(seeds, jobs):
     return any(kind in FAILED for kind, _ in groups)
 
 
-def _show(seed):
+def _show(seed, prefer):
     _configure()
     jax.config.update("jax_traceback_filtering", "off")
-    case = Case(seed)
+    case = Case(seed, prefer)
     print(case, flush=True)
     outcome = check(case)
     shapes = jax.tree.map(
@@ -138,8 +140,13 @@ def main():
     parser.add_argument("--seeds", type=seed_list, default="0:200", help="such as 0:100,250,731")
     parser.add_argument("--jobs", type=int, default=1, help="processes to run at once")
     parser.add_argument("--show", type=int, metavar="SEED", help="describe and run one seed")
+    parser.add_argument("--prefer", type=lambda text: set(text.split(",")), default=set())
     args = parser.parse_args()
-    return _survey(args.seeds, args.jobs) if args.show is None else _show(args.show)
+    if unknown := args.prefer - part_names():
+        parser.error(f"{sorted(unknown)} are no parts. Use {', '.join(sorted(part_names()))}.")
+    if args.show is not None:
+        return _show(args.show, args.prefer)
+    return _survey(args.seeds, args.prefer, args.jobs)
 
 
 if __name__ == "__main__":

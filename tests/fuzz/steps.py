@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from fuzz.draft import Role, Table, global_norm
-from fuzz.models import draw_loss, near
-from fuzz.updates import draw_update
+from fuzz.models import LAYERS, OBJECTIVES, TERMS, draw_loss, near
+from fuzz.updates import UPDATES, draw_update
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -14,7 +14,12 @@ INPUTS = Table()  # each returns f(run, batch) -> batch
 GRADIENTS = Table()  # f(run, loss, weights, batch) -> ((loss, (outputs, statistics)), gradient)
 ROUTINES = Table()  # f(run, weights, batch) -> new weights; fills in the run's state and results
 REPORTS = Table()  # f(run, seen) -> a result; `seen` holds what the step has at hand
+TABLES = (ROUTINES, INPUTS, GRADIENTS, LAYERS, OBJECTIVES, TERMS, UPDATES, REPORTS)
 LATE = "late"  # starts the name of a result that is computed from updated weights
+
+
+def part_names():
+    return {part.build.__name__ for table in TABLES for part in table}
 
 
 def draw_step(c):
@@ -112,7 +117,7 @@ def pmean(c):
     return gradient
 
 
-@GRADIENTS.add(0.6, traits="shard_map", never="statistics", refused="microbatches precision")
+@GRADIENTS.add(0.6, traits="shard_map", never="statistics", refused="precision")
 def shard_map(c):
     def gradient(run, loss, p, batch):
         def local(p, batch):
@@ -218,6 +223,33 @@ def own_dynamic_loss_scale(c):
         result, g = _scaled(run, loss, p, batch, scale)
         finite = jnp.stack([jnp.isfinite(g).all() for g in jax.tree.leaves(g)]).all()
         run.state[name] = jnp.where(finite, scale * 2, scale / 2)
+        return result, g
+
+    return gradient
+
+
+@GRADIENTS.add(0.7, never="stateless")
+def state_as_gradient(c):
+    """As with Flax's fp8 scales, the "gradient" of one leaf is its next value."""
+    _is_unclear(c)
+    name = c.slot("amax", Role.STATE, c.normal(2) ** 2)
+
+    @jax.custom_vjp
+    def track(value, amax, out):
+        return value
+
+    track.defvjp(
+        lambda value, amax, out: (value, jnp.roll(amax, 1).at[0].set(jnp.abs(out).max())),
+        lambda amax, g: (g, amax, None),
+    )
+
+    def gradient(run, loss, p, batch):
+        def tracked(p, amax):
+            value, aux = loss(run, p, batch)
+            return track(value, amax, aux[0]), aux
+
+        both = jax.value_and_grad(tracked, (0, 1), has_aux=True)
+        result, (g, run.state[name]) = both(p, run.inputs[name])
         return result, g
 
     return gradient

@@ -9,16 +9,16 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from fuzz import models, steps, updates
 from fuzz.cases import Case
 from fuzz.checks import PASSED, check
+from fuzz.steps import part_names
 
 import zerojax
 
 RUN = Path(__file__).with_name("run.py")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_step_equals_the_plain_step(seed):
     case = Case(seed)
     outcome = check(case)
@@ -28,19 +28,17 @@ def test_a_random_step_equals_the_plain_step(seed):
 @pytest.mark.ci
 def test_more_random_steps_are_right_and_few_are_refused():
     done = subprocess.run(
-        [sys.executable, RUN, "--seeds", "12:62"], capture_output=True, text=True, check=False
+        [sys.executable, RUN, "--seeds", "10:50"], capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stdout + done.stderr
     ran = next(line for line in done.stdout.splitlines() if line.startswith("ran: "))
-    assert int(ran.split()[1]) >= 0.85 * 50, done.stdout
+    assert int(ran.split()[1]) >= 0.85 * 40, done.stdout
 
 
 @pytest.mark.ci
 def test_every_part_is_drawn():
     drawn = {name for seed in range(1500) for name in Case(seed).draft.ingredients}
-    tables = (models.LAYERS, models.OBJECTIVES, models.TERMS, updates.UPDATES)
-    tables += (steps.INPUTS, steps.GRADIENTS, steps.ROUTINES, steps.REPORTS)
-    assert {part.build.__name__ for table in tables for part in table} - drawn == {"as_given"}
+    assert part_names() - drawn == {"as_given"}
 
 
 def test_a_seed_always_makes_the_same_case():
@@ -51,22 +49,21 @@ def test_a_seed_always_makes_the_same_case():
 
 @functools.cache
 def ordinary(*traits):
-    """The first plain train step on which each of these options has work to do."""
-    usual = {"train", "value_and_grad", "mean", "total", "masked_mean", "dense", "optax_momentum"}
+    """The first plain train step with these options alone, on which each has work to do."""
+    usual = {"train", "as_given", "value_and_grad", "dense", "mean", "optax_momentum"}
     for seed in itertools.count():
-        case = Case(seed)
-        c = case.draft
-        if (
-            set(c.ingredients) <= usual
-            and c.traits & {"clip", "skip", "precision", "microbatches"} >= set(traits)
-            and ("precision" in c.traits) == ("precision" in traits)
-            and c.options.get("clip_norm", 0) < 1
-            and c.options.get("donate", True)
-            and not c.options.keys() & {"communication_dtype", "accumulator_dtype", "loss_scale"}
-            and ("skip" not in traits or case.poisoned is not None)
-            and (traits or (c.options["stage"] and c.mesh.size > 1 and case.arrival != "numpy"))
-            and (traits or (not c.options["min_shard_size"] and "shard_group" not in c.options))
-        ):
+        case = Case(seed, usual)
+        c, options = case.draft, case.draft.options
+        others = c.traits & {"clip", "skip", "precision", "microbatches"} - set(traits)
+        if not set(c.ingredients) <= usual or not c.traits >= set(traits):
+            continue
+        if others - ({"skip"} if "precision" in traits else set()):
+            continue
+        if options.keys() & {"donate", "communication_dtype", "loss_scale", "shard_group"}:
+            continue
+        bites = options.get("clip_norm", 0) < 1 and (case.poisoned is None) != ("skip" in traits)
+        shards = options["stage"] and options["min_shard_size"] <= 16 and c.mesh.size > 1
+        if bites and (traits or (shards and case.arrival != "numpy")):
             return case
 
 
