@@ -6,6 +6,7 @@ gradient, and partitioning to send each gradient once.
 
 from collections.abc import Callable, Collection
 
+import jax.numpy as jnp
 import numpy as np
 
 from zerojax.compiler.graph import CAST, Graph, Op, Value
@@ -13,6 +14,7 @@ from zerojax.compiler.graph import CAST, Graph, Op, Value
 REARRANGING = frozenset({"transpose", "reshape", "squeeze", "copy", CAST, "sharding_constraint"})
 _SELECTING = frozenset({"slice", "dynamic_slice", "gather", "rev"})
 _UNARY = REARRANGING | _SELECTING | {"neg", "broadcast_in_dim", "reduce_sum", "cumsum"}
+_UNARY |= {"split", "unstack", "tile", "real", "imag", "conj", "stop_gradient", "name"}
 # The operands that are added up or placed side by side: each must be a part too, or zero.
 _ADDITIVE = {
     **dict.fromkeys(("add", "add_any", "sub", "concatenate", "stack", "pad"), slice(None)),
@@ -41,12 +43,13 @@ def _walk(graph: Graph, found: set[Value], sums: Collection[Op], follow: Follow)
         elif op.name == "scan":
             found |= _scan(op, found, sums, follow)
         elif op.bodies:
-            for body in op.bodies:
-                found |= _walk(body, set(), sums, follow)
+            # A body has no parts of the values around it, only their totals.
+            inner = {value for body in op.bodies for value in _walk(body, set(), sums, follow)}
+            found |= inner
             for i, out in enumerate(op.outs if op.name == "cond" else ()):
-                if _additive([body.outputs[i] for body in op.bodies], found) and follow(op, out):
+                if _additive([body.outputs[i] for body in op.bodies], inner) and follow(op, out):
                     found.add(out)
-        elif not found.isdisjoint(op.ins) and _is_linear(op, found) and follow(op, op.outs[0]):
+        elif not found.isdisjoint(op.ins) and keeps_parts(op, found) and follow(op, op.outs[0]):
             found.update(op.outs)
     return found
 
@@ -93,17 +96,36 @@ def _additive(values: Collection[Value], found: Collection[Value]) -> bool:
     return any(v in found for v in values) and all(v in found or v.zero for v in values)
 
 
-def _is_linear(op: Op, found: Collection[Value]) -> bool:
-    if any(value.active for value in (*op.ins, *op.outs)):
+def keeps_parts(op: Op, found: Collection[Value]) -> bool:
+    """Whether the one result of `op` on parts is a part of its result on the totals."""
+    return len(op.outs) == 1 and is_linear(op, found) and not whole_terms(op, found)
+
+
+def whole_terms(op: Op, found: Collection[Value]) -> list[int]:
+    """The operands that `op` adds to parts, and that each part would count again."""
+    positions = range(len(op.ins))[_ADDITIVE.get(op.name, slice(0))]
+    return [i for i in positions if op.ins[i] not in found and not op.ins[i].zero]
+
+
+def is_linear(op: Op, found: Collection[Value]) -> bool:
+    """Whether `op` is linear in its operands that are parts, but for its `whole_terms`."""
+    if op.effectful or any(value.active for value in (*op.ins, *op.outs)):
         return False
     parts = [i for i, value in enumerate(op.ins) if value in found]
     if op.name in _ADDITIVE:
-        operands = op.ins[_ADDITIVE[op.name]]
-        return _additive(operands, found) and len(parts) == sum(v in found for v in operands)
+        return set(parts) <= set(range(len(op.ins))[_ADDITIVE[op.name]])
     if op.name in ("mul", "dot_general"):
         return len(parts) == 1
-    if op.name == CAST or op.name == "div":  # rounding to an integer is not linear
-        return parts == [0] and op.outs[0].is_float
+    if parts != [0]:
+        return False
+    if op.name in (CAST, "div"):
+        # Rounding to an integer is not linear, and an unsigned part may have wrapped around.
+        return is_inexact(op.outs[0]) and not jnp.issubdtype(op.ins[0].dtype, jnp.unsignedinteger)
     if op.name == "gather" and op.params["mode"].name == "FILL_OR_DROP":
-        return parts == [0] and not np.nan_to_num(op.params["fill_value"] or 0)  # once a part
-    return op.name in _UNARY and parts == [0]
+        fill = op.params["fill_value"]  # each part adds it once; None is NaN or an extreme integer
+        return is_inexact(op.outs[0]) if fill is None else bool(fill == 0 or np.isnan(fill))
+    return op.name in _UNARY
+
+
+def is_inexact(value: Value) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.inexact)

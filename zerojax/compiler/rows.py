@@ -6,7 +6,7 @@ or as summing over them. Whatever is not listed, unknown primitives included, mi
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,11 @@ _ALONG = {
 _EXTREMES = frozenset({"reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_prod"})
 _MATRIX = frozenset({"cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"})
 _WINDOWED = ("reduce_window", "select_and_scatter_add", "select_and_gather_add")
+# The types of keys for which each row's result comes from its own key and data alone.
+_OWN_KEYS = {
+    "random_bits": ("key<fry>",),
+    **dict.fromkeys(("random_split", "random_fold_in"), ("key<fry>", "key<rbg>")),
+}
 ATTENTION = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
 KERNEL = "pallas_call_by_rows"  # a user's own, once its grid has shown that it keeps rows apart
 
@@ -54,7 +59,7 @@ def kind(op: Op, parts: int) -> Kind:
     active = [value for value in (*op.ins, *op.outs) if value.active]
     if not active:
         return Kind.NONE
-    if op.effectful or any(v.axis is None or v.shape[v.axis] % parts for v in active):
+    if op.effectful or not divide(active, parts) or _shares_first_key(op):
         return Kind.MIXING
     if op.name in ELEMENTWISE or op.name in _RELABELLING or op.name == "stack":
         return Kind.ROWS
@@ -65,8 +70,22 @@ def kind(op: Op, parts: int) -> Kind:
     return Kind.ROWS if _keeps_rows(op) else Kind.MIXING
 
 
+def divide(values: Iterable[Value], parts: int) -> bool:
+    """Whether those of `values` that belong to the batch can be cut into `parts` by rows."""
+    return all(v.axis is not None and v.shape[v.axis] % parts == 0 for v in values if v.active)
+
+
+def _shares_first_key(op: Op) -> bool:
+    """Given a key for each row, XLA's own generator draws for all rows from the first one's."""
+    if op.name not in _OWN_KEYS or not any(value.active for value in op.ins):
+        return False
+    return str(op.ins[0].dtype) not in _OWN_KEYS[op.name]
+
+
 def _is_sum(op: Op) -> bool:
     """For an operation whose result has no batch axis."""
+    if not op.outs or op.outs[0].dtype == bool:
+        return False
     first = op.ins[0]
     if op.name == "conv_general_dilated":  # the gradient of a kernel has the batch as features
         numbers = op.params["dimension_numbers"]

@@ -15,8 +15,20 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from zerojax.compiler import rows
-from zerojax.compiler.graph import Graph, Op, Phase, Value, cast, clone, constant, walk
+from zerojax.compiler import partials, rows
+from zerojax.compiler.evaluate import apply as apply_op
+from zerojax.compiler.graph import (
+    Edits,
+    Graph,
+    Op,
+    Phase,
+    Value,
+    cast,
+    clone,
+    constant,
+    redefine,
+    walk,
+)
 from zerojax.options import DTYPES, Options
 
 _COMBINE = {
@@ -35,21 +47,31 @@ class Loop:
     Attributes:
       members: The operations of `graph` to run in it.
       splits: Whether an operation that comes before it can be repeated on a micro-batch.
-      partial: The values that are summed over the micro-batches.
-      estimated: The values that are averaged over them.
+      partial: The values, at any depth, that are summed over the micro-batches.
+      scaled: The sums in which one micro-batch stands for all of them.
+      estimated: The values that are made from statistics, and are averaged over the micro-batches.
     """
 
     graph: Graph
     members: list[Op]
     splits: Callable[[Op], bool]
     partial: Collection[Value]
+    scaled: Collection[Op]
     estimated: Collection[Value]
-    options: Options
-    devices: int
 
-    def build(self) -> list[Op]:
+    def escaping(self) -> set[Value]:
+        """The results of `members` that are read after the loop."""
+        members = set(self.members)
+        outside = [op for op in self.graph.ops if op not in members]
+        read = {*self.graph.outputs, *(value for op in outside for value in op.reads)}
+        return {out for op in members for out in op.outs if out in read}
+
+    def build(self, options: Options, devices: int) -> list[Op]:
         """The operations that replace `members`, and define the same values."""
-        self._count = count = self.options.microbatches
+        self.options, self.devices = options, devices
+        self._count = count = options.microbatches
+        self._edits = Edits()
+        self._endings: list[tuple[Graph, Op]] = []
         self._index = Value((), np.dtype(np.int32))
         self._renamed: dict[Value, Value] = {}
         self._body: list[Op] = []
@@ -57,18 +79,19 @@ class Loop:
         self._after: list[Op] = []
         self._carries: list[tuple[Value, Value, Value, Value]] = []  # first, in, out, last
         self._stacks: list[tuple[Value, Value]] = []
-        members = set(self.members)
-        outside = [op for op in self.graph.ops if op not in members]
-        escaping = {*self.graph.outputs, *(value for op in outside for value in op.reads)}
-        for op in self._with_row_work(members):
+        escaping = self.escaping()
+        for op in self._with_row_work(set(self.members)):
             self._add(op)
-            for out in op.outs if op in members else ():
+            for out in op.outs:
                 if out in escaping:
                     self._return(op, out)
         first, carry_in, carry_out, last = (
             map(list, zip(*self._carries)) if self._carries else ([], [], [], [])
         )
         body = Graph([*carry_in, self._index], self._body, carry_out + [y for y, _ in self._stacks])
+        for inner, ending in self._endings:
+            inner.ops.append(ending)
+        self._edits.apply(body)
         params = {"length": count, "reverse": False, "unroll": 1, "carries": len(first)}
         scan = Op(
             "scan",
@@ -96,7 +119,7 @@ class Loop:
         return value.like(shape)
 
     def _add(self, op: Op) -> None:
-        consts = [v for inner in walk([op]) for v in inner.ins if v.const is not None]
+        consts = Graph([], [op], []).constants()
         for value in (*op.reads, *consts):
             if value.axis is not None and value not in self._renamed:
                 self._renamed[value] = piece = self._shrunk(value)
@@ -105,15 +128,58 @@ class Loop:
         self._body.append(clone(op, self._renamed, self._shrunk))
         for original, inner in zip(walk([op]), walk(self._body[-1:])):
             rows.refit(inner)
-            if inner.name == "random_bits" and inner.outs[0].active and not inner.ins[0].active:
+            self._share_whole_terms(original, inner)
+            if original in self.scaled:
+                out = inner.outs[0]
+                ins = [redefine(inner, out), constant(self._count, out.dtype)]
+                self._edits.after(inner, inner.beside("mul", lax.mul, ins, [out]))
+            if is_shared_draw(inner):
                 inner.ins, inner.params = [*inner.ins, self._index], {}
                 inner.fn = functools.partial(_draw, op=original, cuts=(self.devices, self._count))
+
+    def _share_whole_terms(self, original: Op, op: Op) -> None:
+        """Where `op`, a copy, adds a term without rows to a part, makes that term count once.
+
+        An L2 term in a scanned layer is one, and so is the value that a running sum starts from.
+        """
+        if not op.bodies:
+            if any(value in self.partial for value in original.ins):
+                for i in partials.whole_terms(original, self.partial):
+                    self._edits.before(op, self._share(op, op.ins, i))
+            return
+        returning = slice(None) if op.name == "cond" else slice(-1, None)
+        carries = 0 if op.name == "cond" else op.params.get("carries", len(op.ins))
+
+        def is_whole(value: Value) -> bool:
+            return value not in self.partial and not value.zero
+
+        for i, out in enumerate(original.outs):
+            if out not in self.partial:
+                continue
+            if i < carries and is_whole(original.ins[i]):
+                self._edits.before(op, self._share(op, op.ins, i))
+            for old, body in zip(original.bodies[returning], op.bodies[returning]):
+                if is_whole(old.outputs[i]):
+                    self._endings.append((body, self._share(op, body.outputs, i)))
+
+    def _share(self, beside: Op, values: list[Value], i: int) -> Op:
+        """Replaces `values[i]` by a micro-batch's share of it. Returns the operation for that."""
+        whole, values[i] = values[i], values[i].like()
+        if partials.is_inexact(whole):
+            return self._divide(beside, whole, values[i])
+
+        def in_first(x: jax.Array, index: jax.Array) -> jax.Array:
+            return jnp.where(index == 0, x, jnp.zeros_like(x))
+
+        return beside.beside("first_microbatch", in_first, [whole, self._index], [values[i]])
+
+    def _divide(self, beside: Op, value: Value, out: Value) -> Op:
+        return beside.beside("div", lax.div, [value, constant(self._count, value.dtype)], [out])
 
     def _return(self, op: Op, value: Value) -> None:
         """Makes `value` available after the loop."""
         piece, count = self._renamed[value], self._count
-        if value.active:
-            assert value.axis is not None
+        if value.axis is not None:
             stack = Value((count, *piece.shape), value.dtype, value.axis + 1, active=True)
             self._stacks.append((piece, stack))
             join = functools.partial(_join, axis=value.axis, devices=self.devices)
@@ -125,7 +191,7 @@ class Loop:
                 return lax.select(index == 0, new, combine(best, new))
 
             self._carry(op, "merge", merge, [piece, self._index], value)
-        elif value in self.partial or (value in self.estimated and value.is_float):
+        elif value in self.partial or value in self.estimated:
             # bfloat16 keeps 8 significant bits: a part under 1/256 of the total could round away.
             dtype = jnp.promote_types(value.dtype, np.float32) if value.is_float else value.dtype
             if op.phase is Phase.BACKWARD and dtype == np.float32:
@@ -134,8 +200,7 @@ class Loop:
             self._body.append(cast(op, piece, wide))
             self._carry(op, "add", lax.add, [wide], total)
             if value not in self.partial:
-                mean = total.like()
-                self._after.append(op.beside("div", lambda x: x / count, [total], [mean]))
+                self._after.append(self._divide(op, total, mean := total.like()))
                 total = mean
             self._after.append(cast(op, total, value))
         else:  # the same in every micro-batch
@@ -166,35 +231,45 @@ def _join(stack: jax.Array, *, axis: int, devices: int) -> jax.Array:
     return jnp.moveaxis(pieces, 0, axis + 1).reshape(*before, count * size, *after)
 
 
+def is_shared_draw(op: Op) -> bool:
+    """Whether `op` draws random bits for all rows from one key."""
+    return op.name == "random_bits" and op.outs[0].active and not op.ins[0].active
+
+
 def draws_exactly(op: Op) -> bool:
-    """Whether a micro-batch can compute its own share of the whole batch's random bits."""
-    return (
-        jax.config.jax_threefry_partitionable
-        and str(op.ins[0].dtype) == "key<fry>"
-        and op.params["bit_width"] <= 32
-        and op.outs[0].size < 2**32
-    )
+    """Whether a micro-batch can compute its own share of the random bits `op`, and no more."""
+    return jax.config.jax_threefry_partitionable and str(op.ins[0].dtype) == "key<fry>"
 
 
 def _draw(key: jax.Array, index: jax.Array, *, op: Op, cuts: tuple[int, int]) -> jax.Array:
     """One micro-batch's part of the random bits `op`."""
     out, rank = op.outs[0], key.ndim
-    assert op.fn is not None and out.axis is not None
-    axis, (devices, count) = out.axis - rank, cuts
-    whole = out.shape[rank:]
-    shape = tuple(n // count if dim == axis else n for dim, n in enumerate(whole))
     if not draws_exactly(op):
-        fold_in = jnp.vectorize(jax.random.fold_in) if rank else jax.random.fold_in
-        return op.fn(fold_in(key, index), **(op.params | {"shape": shape}))
+        # Without the barrier, XLA would draw before the loop, and hold the bits of all layers.
+        key, index = lax.optimization_barrier((key, index))
+        return _take(apply_op(op, [key])[0], index, axis=out.axis or 0, cuts=cuts)
     # Threefry hashes each element's position, so the same positions give the same dropout masks.
-    position = jnp.zeros(shape, np.uint32)
-    for dim, size in enumerate(whole):
+    position = positions(out.shape[rank:], (out.axis or 0) - rank, index, cuts)
+    words = jax.random.key_data(key).reshape(*key.shape, *[1] * position[1].ndim, 2)
+    high, low = threefry2x32_p.bind(*jnp.broadcast_arrays(words[..., 0], words[..., 1], *position))
+    if op.params["bit_width"] == 64:
+        return high.astype(out.dtype) << 32 | low.astype(out.dtype)
+    return (high ^ low).astype(out.dtype)
+
+
+def positions(
+    whole: tuple[int, ...], axis: int, index: jax.Array, cuts: tuple[int, int]
+) -> tuple[Any, jax.Array]:
+    """The flat position in `whole` of each element of a micro-batch, as a high and a low word."""
+    devices, count = cuts
+    shape = tuple(n // count if dim == axis else n for dim, n in enumerate(whole))
+    high, low = np.uint32(0), jnp.zeros(shape, np.uint32)
+    for dim, size in enumerate(map(np.uint32, whole)):
         along = lax.broadcasted_iota(np.uint32, shape, dim)
         if dim == axis:
-            piece = size // (devices * count)
+            piece = int(size) // (devices * count)
             along = (along // piece * count + index.astype(np.uint32)) * piece + along % piece
-        position = position * np.uint32(size) + along
-    words = jax.random.key_data(key).reshape(*key.shape, *[1] * len(shape), 2)
-    operands = jnp.broadcast_arrays(words[..., 0], words[..., 1], np.uint32(0), position)
-    high, low = threefry2x32_p.bind(*operands)
-    return (high ^ low).astype(out.dtype)
+        before, low = low, low * size + along
+        if math.prod(whole[: dim + 1]) > 2**32:
+            high = high * size + lax.mulhi(before, size) + (low < along).astype(np.uint32)
+    return high, low

@@ -68,7 +68,7 @@ def keep_parts(
 
 def _repeated(graph: Graph) -> set[Op]:
     """The loops over micro-batches, and all that is in them."""
-    return set(walk(op for op in graph.ops if op.params.get("microbatches")))
+    return set(walk(op for op in graph.walk() if op.params.get("microbatches")))
 
 
 def _follower(plan: Plan, repeated: set[Op], accumulates: bool) -> partials.Follow:
