@@ -89,13 +89,18 @@ class _Store:
         if parts == 1 or dim is None:
             return x
 
+        rows_at = axis if axis is None else axis + (axis > dim)
+
         def placed(x: jax.Array, along: Any) -> jax.Array:
-            spec = [{axis: devices.data_axes, dim: along}.get(d) for d in range(x.ndim)]
+            spec = [{rows_at: devices.data_axes, dim: along}.get(d) for d in range(x.ndim)]
             return jax.lax.with_sharding_constraint(x, NamedSharding(devices.mesh, P(*spec)))
 
-        # Or XLA would carry the split into the layers on both sides, where cuDNN refuses it.
-        joined = placed(x, None)
-        return placed(joined, devices.model_axes) if split else joined
+        # A gather wants its dimension first in memory, for which XLA would transpose a scan's whole
+        # stack. So the parts get a dimension of their own, in which each device has one.
+        pieces = x.reshape(*x.shape[:dim], parts, x.shape[dim] // parts, *x.shape[dim + 1 :])
+        # Both sides are pinned, or XLA would carry the split on to cuDNN, which refuses it.
+        before, after = (None, devices.model_axes) if split else (devices.model_axes, None)
+        return placed(placed(pieces, before), after).reshape(x.shape)
 
 
 def _to(space: Any) -> Callable[..., jax.Array]:
