@@ -23,7 +23,6 @@ EARLY = {
 }
 SETTINGS = {
     **{f"stage {stage}": {"stage": stage} for stage in range(4)},
-    "early start": {"stage": 3, "compiler_options": EARLY},
     "remat": {"stage": 3, "remat": "layers"},
     "weights": {"stage": 3, "quantize": "weights"},
     "int8 grads": {"stage": 3, "quantize": "grads"},
@@ -38,7 +37,9 @@ def main():
     parser.add_argument("--json", type=pathlib.Path)
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--unrolled", action="store_true", help="slower to compile")
+    parser.add_argument("--early", action="store_true", help="with XLA's options for more overlap")
     args = parser.parse_args()
+    shared = {"precision": "bf16", "compiler_options": EARLY if args.early else None}
     model = GPT(GPTConfig(50304, TOKENS, 32, 4096, 32, scan=not args.unrolled))
     state = jax.eval_shape(lambda: make_state(model, optax.adamw(1e-4), jax.random.key(0)))
     ids = jax.ShapeDtypeStruct((DEVICES, TOKENS), "int32")
@@ -46,7 +47,7 @@ def main():
     print(f"{'':14}{'sent':>7}{'between nodes':>15}{'beside products':>17}")
     rows = {}
     for name in args.only:
-        step = zerojax.wrap(train_step, mesh=h100_mesh(DEVICES), precision="bf16", **SETTINGS[name])
+        step = zerojax.wrap(train_step, mesh=h100_mesh(DEVICES), **shared, **SETTINGS[name])
         text = step.lower(state, {"inputs": ids, "targets": ids}).compile().as_text()
         found = hlo.collectives(text, DEVICES, step.devices.nodes)
         sent, between = hlo.traffic(found)

@@ -87,6 +87,11 @@ def test_the_second_copy_takes_its_share_of_a_group():
     )  # and those in flight
 
 
+def test_by_default_stage_3_sends_half_of_its_bytes_beside_products():
+    found = gpt(True)[0]
+    assert hlo.traffic(c for c in found if c.products_beside).sent > hlo.traffic(found).sent / 2
+
+
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scanned"])
 def test_with_an_early_start_stage_3_computes_while_it_gathers_and_reduces(scan):
     # The all-reduces are of scalars and biases.
