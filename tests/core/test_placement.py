@@ -137,3 +137,20 @@ def test_a_scanned_weight_behind_a_barrier_is_fetched_ahead():
         return jnp.mean((x - batch["y"]) ** 2)
 
     steps.check(steps.step_for(loss), lambda: steps.state_of(steps.stack(3)), stage=3)
+
+
+@pytest.mark.parametrize("options", [{"stage": 3}, pytest.param({"microbatches": 2}, marks=ci)])
+def test_ordered_prints_keep_their_order_on_several_devices(options, capsys):
+    def step(params, x):
+        new = descend(mse, params, x)
+        jax.debug.print("first {:.3f}", new[0].sum(), ordered=True)
+        lax.fori_loop(0, 2, lambda i, _: jax.debug.callback(print, i, ordered=True), None)
+        jax.debug.print("last {key}", key=jax.random.key(0).shape, ordered=True)
+        return new
+
+    printed = []
+    for run in (jax.jit(step), wrap(step, min_shard_size=0, **options)):
+        run(uneven_weights(), normal(9, 16, 8))
+        jax.effects_barrier()
+        printed.append(capsys.readouterr().out.split())
+    assert printed[1] == printed[0] and printed[0][::2] == ["first", "0", "last"]

@@ -20,6 +20,7 @@ from zerojax.compiler.devices import Devices, names_in
 from zerojax.compiler.flow import Flow, Link
 from zerojax.compiler.graph import Phase, Value
 from zerojax.compiler.layout import Layout, choose_beside, kept_dims
+from zerojax.distributed.guard import is_key
 from zerojax.options import Options
 from zerojax.padded import sharding_of
 
@@ -46,7 +47,9 @@ class Plan:
     reasons: dict[Value, str]
 
     def is_large(self, value: Value) -> bool:
-        return not value.active and value.size >= max(self.options.min_shard_size, 2)
+        """Random keys never are: JAX cannot pad them."""
+        large = not value.active and value.size >= max(self.options.min_shard_size, 2)
+        return large and not is_key(value)
 
     def spread(self, flow: Flow) -> "Dims":
         """Extends `dims` to the values that are made from the inputs, or made for them.
@@ -63,10 +66,15 @@ class Plan:
                 if other not in dims and not other.active:
                     kept = kept_dims(edge, self.devices.shards)
                     kept = kept if forward else {new: old for old, new in kept.items()}
-                    if dims[value] in kept:
+                    if dims[value] in kept and self._can_shard(other, kept[dims[value]]):
                         dims[other] = kept[dims[value]]
                         queue.append(other)
         return dims
+
+    def _can_shard(self, value: Value, dim: int) -> bool:
+        """A dimension that the user splits too cannot be padded."""
+        names = value.model[dim] if value.model else None
+        return not names or value.shape[dim] % (self.devices.size(names) * self.devices.shards) == 0
 
 
 class Dims(dict[Value, Any]):

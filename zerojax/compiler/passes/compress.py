@@ -3,12 +3,18 @@
 Only copies on their way to the model and gradients on their way to the optimizer are quantized.
 """
 
+import functools
+from collections.abc import Collection
 from typing import Literal
 
-from zerojax.compiler.flow import Flow, Link
+from zerojax.compiler.flow import Edge, Flow, Link
 from zerojax.compiler.graph import Phase, Value
 from zerojax.compiler.plan import Plan
 from zerojax.errors import StepError
+
+
+def _within_model(edge: Edge) -> bool:
+    return edge.op.phase is not Phase.UPDATE or edge.link is not None
 
 
 class Compressor:
@@ -17,11 +23,28 @@ class Compressor:
     def __init__(self, flow: Flow, plan: Plan) -> None:
         self._flow, self._plan, self._used = flow, plan, set()
 
+    @functools.cached_property
+    def _of_the_batch(self) -> Collection[Value]:
+        """Activations, and what the model makes of them: a covariance or a graph's nodes, say."""
+        active = [value for value in self._flow.definer if value.active]
+        return self._flow.downstream(active, _within_model)
+
+    @functools.cached_property
+    def _for_the_batch(self) -> Collection[Value]:
+        """What activations are made from. In backward, the cotangents of such sums are."""
+        active = [value for value in self._flow.definer if value.active]
+        return self._flow.upstream(active, _within_model)
+
+    def is_gradient(self, total: Value) -> bool:
+        """Whether a sum that backward makes is for the optimizer, and may be rounded on its way."""
+        return total not in self._for_the_batch
+
     def weight(self, value: Value) -> int | None:
         """Biases and the gains of norms stay exact, stacked or not: they are few and sensitive."""
         rows = [edge.dst for edge in self._flow.out_of[value] if edge.link is Link.SLICED]
         is_matrix = all(sum(size > 1 for size in x.shape) > 1 for x in (value, *rows))
-        return self._bits("weights") if is_matrix and value.is_float else None
+        is_weight = value.is_float and value not in self._of_the_batch
+        return self._bits("weights") if is_matrix and is_weight else None
 
     def gradient(self) -> int | None:
         return self._bits("grads")

@@ -111,7 +111,7 @@ class Matcher:
                 yield op, [self._factor(value) for value in op.ins]
             elif op.name == "reduce_sum" and not op.outs[0].shape and op.ins[0].is_float:
                 root = self._root(self._before_widening(op.ins[0]))
-                if root and root.shape and root.is_float:
+                if root and root.shape and root.shape == op.ins[0].shape and root.is_float:
                     yield op, [self._factor(root)]
 
     def _root(self, value: Value) -> Value | None:
@@ -133,6 +133,8 @@ class Matcher:
 
     def _before_widening(self, value: Value) -> Value:
         while (op := self._writer.get(value)) and op.name == CAST and op.ins[0].is_float:
+            if min(op.ins[0].dtype.itemsize, value.dtype.itemsize) < 2:  # JAX promotes no fp8
+                break
             if jnp.promote_types(op.ins[0].dtype, value.dtype) != value.dtype:
                 break
             value = op.ins[0]
@@ -159,7 +161,7 @@ class Matcher:
             return value, None
         if op.name in ("copy", "pin"):  # the kernel's own specs place the gradient
             return self._factor(op.ins[0])
-        if op.name in ("mul", "div", "unscale"):
+        if op.name in ("mul", "div", "unscale") and len(op.ins) == 2:
             for array, other in [op.ins, op.ins[::-1]][: 2 if op.name == "mul" else 1]:
                 # In a scalar leaf, both operands look like the scalar.
                 if value.shape and array.shape == value.shape and (scalar := self._scalar(other)):
@@ -185,7 +187,8 @@ class Matcher:
             if op and (flag := self._flag(op)) and {*op.ins[1:]} == {old, new}
         ]
         guards = {guard for _, guard in selects}
-        if len(guards) != 1 or len(selects) != 3:
+        selected = tuple(op.ins[1 + guard.keep_if] for op, guard in selects)
+        if len(guards) != 1 or selected != update.new:
             return update
         (guard,) = guards
         if not self._needed_when_skipped(guard).isdisjoint(update.new):

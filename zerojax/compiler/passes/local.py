@@ -76,7 +76,7 @@ class Parts:
                 continue
             if op.name in ("add", "add_any", "sub", "concatenate"):
                 for i, value in enumerate(op.ins):
-                    if value not in way and not value.zero:
+                    if value not in way and not value.zero and partials.is_inexact(value):
                         op.ins[i] = value.like()
                         shares.add(new := op.beside("share", share, [value], [op.ins[i]]))
                         edits.before(op, new)

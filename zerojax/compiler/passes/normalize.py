@@ -1,15 +1,30 @@
 """Respells some operations, with the same results, so that later passes see what they do."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import io_callback
 
-from zerojax.compiler import classify, tensor
+from zerojax.compiler import classify, rows, tensor
 from zerojax.compiler.devices import Devices
+from zerojax.compiler.evaluate import apply as apply_op
 from zerojax.compiler.evaluate import evaluate
 from zerojax.compiler.flow import Flow
-from zerojax.compiler.graph import Edits, Graph, Op, Value, prune, redefine
+from zerojax.compiler.graph import CONSTRAINT, Edits, Graph, Op, Value, is_ordered, prune, redefine
+
+# What row numbers are made with, and what can run while compiling.
+_COUNTING = (rows.ELEMENTWISE - {CONSTRAINT, "device_put"}) | {
+    "iota",
+    "broadcast_in_dim",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "slice",
+}
 
 
 def apply(graph: Graph, devices: Devices) -> None:
@@ -21,12 +36,30 @@ def apply(graph: Graph, devices: Devices) -> None:
         flow, devices, dict.fromkeys(v for v in graph.inputs if v in weights), graph.inputs
     )
     for op in flow.ops:
+        if op.name in ("debug_print", "debug_callback") and devices.mesh.size > 1:
+            _order_on_host(op)
         if op.name in ("gather", "scatter-add") and op.ins[0].active and op.ins[1].active:
             _pair_rows(op, flow, edits)
         if op.name == "scatter-add" and op.ins[2].active and not op.ins[0].active:
             _start_from_zero(op, edits)
     edits.apply(graph)
     prune(graph)
+
+
+def _order_on_host(op: Op) -> None:
+    """On several devices JAX refuses an ordered debug callback, but not an `io_callback`."""
+    if not is_ordered(op):
+        return
+    original = dataclasses.replace(op)
+
+    def call(*arrays: Any) -> list[Any]:
+        def on_host(*numbers: Any) -> None:
+            apply_op(original, numbers)
+
+        io_callback(on_host, None, *arrays, ordered=True)
+        return []
+
+    op.name, op.fn, op.params = "io_callback", call, {}
 
 
 def _start_from_zero(op: Op, edits: Edits) -> None:
@@ -63,6 +96,7 @@ def _pair_rows(op: Op, flow: Flow, edits: Edits) -> None:
         or joined is None
         or joined.name != "concatenate"
         or len(joined.ins) != len(dims)
+        or joined.params["dimension"] != len(indices.shape) - 1
         or operand.shape[operand.axis] != indices.shape[indices.axis]
     ):
         return
@@ -79,6 +113,7 @@ def _pair_rows(op: Op, flow: Flow, edits: Edits) -> None:
         field: tuple(dim for dim in getattr(numbers, field) if dim != operand.axis)
         for field in (indexed, dropped)
     }
+    op.params["indices_are_sorted"] = False  # it was the row numbers that made them so
     op.params["dimension_numbers"] = numbers._replace(
         operand_batching_dims=(operand.axis,), **{paired: (indices.axis,)}, **without
     )
@@ -90,7 +125,7 @@ def _counts_rows(value: Value, flow: Flow) -> bool:
     if value.axis is None or any(v.const is None and not flow.producer(v) for v in sources):
         return False
     ops = [op for op in flow.ops if any(out in sources for out in op.outs)]
-    if any(op.bodies or any(v not in sources for v in op.ins) for op in ops):
+    if any(op.name not in _COUNTING for op in ops):
         return False
     with jax.ensure_compile_time_eval():
         [numbers] = evaluate(Graph([], ops, [value]), [])

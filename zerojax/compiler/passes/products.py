@@ -18,6 +18,8 @@ def apply(graph: Graph) -> None:
         if op.ins[0].size <= op.ins[1].size or op.params.get("out_sharding"):
             continue
         out, precision = op.outs[0], op.params["precision"]
+        if isinstance(precision, lax.DotAlgorithm):  # it names a type for each side
+            continue
         paired, middle = len(batch[0]), len(op.ins[0].shape) - len(left)
         order = [*range(paired), *range(middle, len(out.shape)), *range(paired, middle)]
         op.ins, op.outs = op.ins[::-1], [Value(tuple(out.shape[i] for i in order), out.dtype)]

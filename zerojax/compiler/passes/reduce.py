@@ -171,13 +171,15 @@ class _Rewriter:
         kept = [i for i, out in enumerate(op.outs) if out in self.partial]
         carries = op.params.get("carries", len(op.outs))
         for body in op.bodies:
-            inner = {}
+            inner, carried = {}, []
             for i in kept if op.name == "scan" else ():
                 if i < carries:
                     op.ins[i] = self._parts_of(op, op.ins[i], parts, ops)
                     inner[body.inputs[i]] = stacked = self._stack(body.inputs[i])
+                    carried += self._total(op, stacked, body.inputs[i])
                     body.inputs[i] = stacked
             self.rewrite(body, inner)
+            body.ops[:0] = carried  # a body may also return its running sum as it took it
             for i in kept:
                 body.outputs[i] = self._parts_of(op, body.outputs[i], inner, body.ops)
         ops.append(op)
@@ -198,6 +200,7 @@ class _Rewriter:
             return [op.beside("total", fn, [parts], [total])]
         wire = options.communication_dtype or options.precision
         is_gradient = total.is_float and op.phase is Phase.BACKWARD
+        is_gradient &= self.compressor is None or self.compressor.is_gradient(total)
         dtype = np.dtype(DTYPES[wire]) if wire and is_gradient else total.dtype
         scale = [self.scale] if self.scale and dtype == np.float16 != total.dtype else []
         dim = self.dims[total] if options.stage else None

@@ -7,13 +7,14 @@ copies of its layers for the scan that runs backward.
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from zerojax.compiler import collectives
 from zerojax.compiler.devices import Devices
 from zerojax.compiler.flow import Flow, Link
-from zerojax.compiler.graph import CAST, Graph, Op, Value, prune, substitute
+from zerojax.compiler.graph import CAST, Graph, Op, Value, prune, substitute, walk
 from zerojax.compiler.plan import Dims
 
 KEEP = "second_copy"
@@ -83,7 +84,7 @@ class _Copier:
                         collectives.own_shard, devices=self.devices, dim=dim, model=weight.model
                     )
                     ops.append(op.beside(KEEP, fn, [weight], [copy]))
-                    self._kept[self._recipe(weight)] = copy, path
+                    self._kept[self._recipe(weight), weight.shape] = copy, path
         graph.ops = ops
 
     def _new(self, like: Value, added: tuple[int, ...] = (), dropped: int = 0) -> Value:
@@ -93,6 +94,11 @@ class _Copier:
         self.dims[copy] = self.dims[like] + len(added) - dropped
         self.copies.add(copy)
         return copy
+
+    @functools.cached_property
+    def _depths(self) -> Counter[Op]:
+        """How many scans each operation is in, itself included."""
+        return Counter(x for op in self.flow.ops if op.name == "scan" for x in walk([op]))
 
     def _recipe(self, value: Value) -> Recipe:
         """Equal for weights that are, as when backward repeats a cast or scans the same stack."""
@@ -104,7 +110,8 @@ class _Copier:
             return self._recipe(source)
         if link is Link.SLICED:
             stack = self._recipe(source)
-            return stack[:-1] if stack[-1] is Link.STACKED else (*stack, link)
+            # A scan and another inside it may both go through one stack, each at its own row.
+            return stack[:-1] if stack[-1] is Link.STACKED else (*stack, self._depths[op], link)
         if link is Link.STACKED:
             return (*self._recipe(source), link)
         if op.name == CAST:
@@ -116,9 +123,9 @@ class _Copier:
     def _find(self, weight: Value, path: tuple[_Level, ...]) -> Value | None:
         """An earlier copy of `weight`, brought to where it is needed if that can be done."""
         recipe = self._recipe(weight)
-        if recipe not in self._kept:
+        if (recipe, weight.shape) not in self._kept:
             return None
-        copy, made_in = self._kept[recipe]
+        copy, made_in = self._kept[recipe, weight.shape]
         shared = sum(a == b for a, b in zip(made_in, path))
         outward, inward = [x.op for x in made_in[shared:]], [x.op for x in path[shared:]]
         if outward or inward:
