@@ -48,7 +48,7 @@ def advance(
     losses: Sequence[Any],
     options: Options,
     scaled: bool,
-    of_gradients: bool,
+    norm: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """The state after one step.
 
@@ -56,7 +56,7 @@ def advance(
       squares: The squared norm of each value that is checked.
       losses: The scalars that forward computed.
       scaled: Whether the step used our loss scale.
-      of_gradients: Whether the checked values are the gradients.
+      norm: That of the gradients, or NaN if they were not measured.
     """
     old = dict(zip(COUNTS, counts))
     overflow = ~jnp.isfinite(squares.sum())
@@ -79,7 +79,6 @@ def advance(
         new["at_minimum"] = old["at_minimum"] | (halve & (scale <= rule.minimum))
         scale = jnp.where(halve, jnp.maximum(scale / 2, rule.minimum), scale)
         scale = jnp.where(double & jnp.isfinite(scale * 2), scale * 2, scale)
-    norm = jnp.sqrt(squares.sum()) if of_gradients else np.nan
     return (
         jnp.array([scale, norm], np.float32),
         jnp.array([jnp.asarray(new[name], np.int32) for name in COUNTS]),
@@ -187,4 +186,7 @@ def _stuck(counts: Mapping[str, int], cause: str, scale: float, options: Options
         way_out = "The forward pass was finite: look for a root or a logarithm at zero"
     if options.precision == "fp16":
         way_out += ", or use precision='bf16', which has fp32's range"
-    return f"{what}: {cause}. {way_out}. The state is that of the last good update."
+    return (
+        f"{what}: {cause}. {way_out}. Skipped updates leave the state as it was, so check the "
+        "weights too: an optimizer can make NaN of finite gradients, as Adam does with b2=1."
+    )

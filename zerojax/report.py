@@ -45,6 +45,8 @@ class Report:
       between_nodes_bytes: The part of that which leaves its node.
       compression: What is sent in fewer bits, in words.
       replicated: The large leaves that every device holds whole, largest first, with the reason.
+      clipped: Each update whose gradients `clip_norm` clips: its line, and how many they are.
+      left_in_fp32: The large products that `precision` does not round: line, shapes and reason.
       optimizer_kernel: What runs a fused optimizer's update, if there is one.
     """
 
@@ -67,6 +69,8 @@ class Report:
     between_nodes_bytes: int | None
     compression: str | None
     replicated: list[dict[str, Any]]
+    clipped: list[dict[str, Any]]
+    left_in_fp32: list[dict[str, Any]]
     optimizer_kernel: str | None
     notes: list[str]
 
@@ -132,6 +136,8 @@ class Report:
             between_nodes_bytes=between_nodes,
             compression=_compression(program),
             replicated=sorted(replicated, key=lambda leaf: -leaf["bytes"]),
+            clipped=program.guard.clipped if program.guard else [],
+            left_in_fp32=program.left_in_fp32,
             optimizer_kernel=_kernel(program.kernels),
             notes=[f"The batch was not followed: {analysis.obstacle}."] * bool(analysis.obstacle)
             + analysis.notes,
@@ -171,6 +177,16 @@ class Report:
             lines += ["", f"Whole on every device: {len(self.replicated)} large leaves, {total}"]
             for leaf in self.replicated[:_SHOWN]:
                 lines.append(f"  {leaf['name']}, {format_bytes(leaf['bytes'])}: {leaf['reason']}")
+        if self.clipped:
+            lines += ["", "clip_norm clips, each by its own global norm:"]
+            lines += [
+                f"  the {x['gradients']} gradient(s) read at {x['line']}" for x in self.clipped
+            ]
+        if self.left_in_fp32:
+            lines += ["", "Large products left in fp32:"]
+            for entry in self.left_in_fp32:
+                shapes = " x ".join(map(str, entry["shapes"]))
+                lines.append(f"  {entry['line']}, {shapes}: {entry['reason']}")
         if self.optimizer_kernel:
             lines += ["", f"Fused optimizer: {self.optimizer_kernel}"]
         return "\n".join([*lines, *self.notes])

@@ -184,7 +184,7 @@ def test_the_scale_follows_deepspeeds_state_machine():
     @functools.partial(jax.jit, static_argnums=0)
     def replay(options, squares):
         def advance(state, square):
-            state = ledger.advance(*state, square[None], [], options, True, True)
+            state = ledger.advance(*state, square[None], [], options, True, 0.0)
             return state, (state[0][0], state[1][ledger.COUNTS.index("at_minimum")])
 
         return lax.scan(advance, tuple(ledger.initial(options)), squares)[1]

@@ -1,18 +1,20 @@
 """Everything that is known about one signature of a step before it is changed in any way."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from zerojax.compiler import batch, classify, collector
-from zerojax.compiler.call import Spec, both_spellings
+from zerojax.compiler.call import Spec, both_spellings, parameter_names, paths_of
 from zerojax.compiler.classify import Role
 from zerojax.compiler.flow import Flow
-from zerojax.compiler.graph import CAST, PRODUCTS, Graph, Phase, Value
-from zerojax.compiler.pairing import pair
+from zerojax.compiler.graph import CAST, Graph, Phase, Value
+from zerojax.compiler.pairing import Leaf, Pair, pair
 from zerojax.compiler.staging import Staged, Stager
 from zerojax.compiler.trace import hides_a_gradient
 from zerojax.errors import StepError
@@ -29,6 +31,9 @@ class Input:
       leaf: Its index among the leaves of the call; None if the step closes over it.
       output: The index of the output that it comes back as, if it is state.
       replaced: Whether that output is another array.
+      proven: Whether that array is shown to be its next value. If not, it only guides placement.
+      spent: Whether the caller has no more use for it, so that it may be donated.
+      twins: The other outputs that are gradient steps from it.
       promoted: Whether it arrived in half precision, and is kept as an fp32 master.
       axis: Its batch axis, if it is part of the batch.
     """
@@ -39,6 +44,9 @@ class Input:
     role: Role = Role.OTHER
     output: int | None = None
     replaced: bool = False
+    proven: bool = False
+    spent: bool = False
+    twins: Sequence[int] = ()
     promoted: bool = False
     axis: int | None = None
 
@@ -52,6 +60,8 @@ class Analysis:
       gradients: What leaves each backward pass.
       obstacle: Why the batch could not be followed through the step, if it could not.
       plain_batch: Whether all arrays of the batch's arguments have the same number of rows.
+      updates: Whether the step changes weights, with or without a backward pass of its own.
+      unsure: Each input that may or may not come back as an output, with that output.
       notes: What the passes declined to do, and why, as sentences for the report.
     """
 
@@ -61,6 +71,8 @@ class Analysis:
     trains: bool
     obstacle: str | None
     plain_batch: bool
+    updates: bool
+    unsure: list[tuple[Input, int]]
     notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
@@ -83,27 +95,47 @@ class _Draft:
         self.stager, self.staged, self.graph = stager, staged, staged.graph
         self.flow = Flow(self.graph)
         self.after_backward = classify.mark_update(self.flow)
-        names, pairs = stager.call.names(stager.fn), self._pairs()
-        self.inputs = []
-        for i, (leaf, value) in enumerate(zip(staged.specs, self.graph.inputs)):
-            replaced = i in pairs and self.graph.outputs[pairs[i]] is not value
-            self.inputs.append(
-                Input(value, names[leaf], leaf, output=pairs.get(i), replaced=replaced)
-            )
+        names, self.pairs = stager.call.names(stager.fn), self._pairs()
+        self.inputs = [Input(v, names[i], i) for i, v in zip(staged.specs, self.graph.inputs)]
+        for item in self.inputs:
+            if found := self.pairs.get(item.leaf):
+                item.output, item.twins = found.result, found.twins
+                item.replaced = self.graph.outputs[found.result] is not item.value
+                item.proven = item.replaced and found.proven
+                item.spent = item.proven and found.spent
 
-    def _pairs(self) -> dict[int, int]:
-        paths = [tuple(map(str, path)) for path in self.stager.call.paths()]
-        ins = [paths[leaf] for leaf in self.staged.specs]
-        outs = [tuple(map(str, path)) for path in self.staged.output_paths()]
-        # The variables of NNX objects are the last inputs and outputs, and pair up in order.
-        variables = sum(path[0] == "[2]" for path in ins)
-        pairs = pair(
-            self.graph, self.flow, ins[: len(ins) - variables], [p for p in outs if p[0] == "[0]"]
-        )
+    def _pairs(self) -> dict[int | None, Pair]:
+        """By leaf of the call, with results numbered as the graph's outputs."""
+        call, staged = self.stager.call, self.staged
+        values, outputs = dict(zip(staged.specs, self.graph.inputs)), iter(self.graph.outputs)
+        ins = [tuple(map(str, path)) for path in call.paths()]
+        outs = [tuple(map(str, path)) for path in paths_of(staged.tree)]
+        positional = parameter_names(self.stager.fn)
+        arguments = [
+            Leaf(
+                str(positional[root] if root in range(len(positional)) else root),
+                path[2:],
+                values.get(i),
+            )
+            for i, (root, path) in enumerate(zip(call.arguments(), ins))
+            if root is not None
+        ]
+        results = [
+            Leaf("", path[1:], next(outputs) if static is None else None)
+            for path, static in zip(outs, staged.leaves)
+            if path[0] == "[0]"
+        ]
+        pairs: dict[int | None, Pair] = {**pair(self.graph, self.flow, arguments, results)}
+        # The variables of NNX objects come last, and are written back to where they came from.
         slots = {path[1:]: j for j, path in enumerate(outs) if path[0] == "[1]"}
-        return pairs | {
-            i: slots[p[1:]] for i, p in enumerate(ins) if p[0] == "[2]" and p[1:] in slots
-        }
+        for i, path in enumerate(ins):
+            if path[0] == "[2]" and path[1:] in slots and staged.leaves[slots[path[1:]]] is None:
+                pairs[i] = Pair(slots[path[1:]])
+        arrays = [j for j, static in enumerate(staged.leaves) if static is None]
+        number = {j: n for n, j in enumerate(arrays)}
+        for found in pairs.values():
+            found.result, found.twins = number[found.result], [number[j] for j in found.twins]
+        return pairs
 
     def result(self, item: Input) -> Value | None:
         return None if item.output is None else self.graph.outputs[item.output]
@@ -112,27 +144,42 @@ class _Draft:
     def trained(self) -> list[Input]:
         return [i for i in self.inputs if i.replaced and self.result(i) in self.after_backward]
 
-    def surely_trained(self) -> set[int | None]:
-        """Leaves out a bare array that may be a batch, returned as the updated model's output."""
-        made = [out for op in self.flow.ops if op.phase is Phase.BACKWARD for out in op.outs]
-        direct = self.flow.downstream(made, lambda edge: edge.op.name not in PRODUCTS)
-        bare = {i for i, path in enumerate(self.stager.call.paths()) if len(path) == 2}
-        return {i.leaf for i in self.trained if i.leaf not in bare or self.result(i) in direct}
+    def forget(self, item: Input) -> None:
+        item.output, item.twins = None, ()
+        item.replaced = item.proven = item.spent = False
+
+
+def _guesses(draft: _Draft, told: Collection[int | str]) -> list[batch.Guess]:
+    """What the batch may be. A bare array that a gradient changes, as in an attack, is last."""
+    stager, staged = draft.stager, draft.staged
+    state = {item.leaf for item in draft.inputs if item.output is not None}
+    trained = {item.leaf for item in draft.trained if item.proven}
+    found = batch.guesses(stager, staged, state, trained, told)
+    bare = trained & {i for i, path in enumerate(stager.call.paths()) if len(path) == 2}
+    alone = not any(guess.plain for guess in found)
+    for guess in batch.guesses(stager, staged, state - bare, trained - bare, told) if bare else ():
+        leaves = guess.axes.keys()
+        if leaves & bare and trained - leaves and (alone or leaves - bare) and guess not in found:
+            found.append(guess)
+    return found
 
 
 @collector.paused()
 def analyse(stager: Stager, options: Options, processes: int) -> Analysis:
     """Traces and classifies a call. With several processes, each passes a part of the batch."""
+    # A default for all products is not a mark on one: `precision` puts it back on those it leaves.
+    with jax.default_matmul_precision(None) if options.precision else contextlib.nullcontext():
+        return _analyse(stager, options, processes)
+
+
+def _analyse(stager: Stager, options: Options, processes: int) -> Analysis:
     draft = _Draft(stager, stager.first())
     promoted: Collection[int | None] = ()
     if options.precision and (promoted := _half_precision_state(draft, options)):
         draft = _with_masters(draft, promoted)
     state = {item.leaf for item in draft.inputs if item.output is not None}
     told = both_spellings(stager.fn, options.batch_argnums)
-    found = []
-    if options.batch_argnums != ():
-        trained = draft.surely_trained()
-        found = batch.guesses(stager, draft.staged, state, trained, told)
+    found = [] if options.batch_argnums == () else _guesses(draft, told)
     guess = next((g for g in found if batch.confirm(stager, draft.staged, g)), None)
     obstacle = None
     if guess is None:
@@ -148,13 +195,26 @@ def analyse(stager: Stager, options: Options, processes: int) -> Analysis:
         draft = _Draft(stager, stager.at(guess.scaled(draft.staged.specs, processes)))
         if obstacle is None and not batch.confirm(stager, draft.staged, guess):
             obstacle = "it does something else at the batch size of all processes together"
+    unsure = []
     for item in draft.inputs:
         item.promoted = item.leaf in promoted
         if item.promoted:
             _keep_master(draft, item)
+        result = draft.result(item)
         if item.leaf in guess.axes:
-            item.role, item.axis, item.output = Role.BATCH, guess.axes[item.leaf], None
-            item.replaced = False
+            item.role, item.axis = Role.BATCH, guess.axes[item.leaf]
+            if item.proven and draft.pairs[item.leaf].descends:  # a code for each row, perhaps
+                unsure.append((item, draft.pairs[item.leaf].result))
+            draft.forget(item)
+        elif (
+            item.replaced
+            and result
+            and result.axis is not None
+            and result.shape == item.value.shape
+        ):
+            draft.forget(item)  # an activation that happens to have its shape
+        elif item.replaced and not item.proven:
+            unsure.append((item, draft.pairs[item.leaf].result))
     if obstacle:
         classify.estimate_activations(
             draft.flow, [i.value for i in draft.inputs if i.axis is not None]
@@ -166,9 +226,26 @@ def analyse(stager: Stager, options: Options, processes: int) -> Analysis:
         shapes = {item.value.shape for item in draft.trained}
         gradients = [kept for some in gradients if (kept := [g for g in some if g.shape in shapes])]
     trains = any(op.phase is Phase.BACKWARD for op in draft.flow.ops)
+    updates = trains or _updates_unseen(draft)
     if not trains:
         _require_no_gradient_options(draft, options)
-    return Analysis(draft.staged, draft.inputs, gradients, trains, obstacle, guess.plain)
+    paths, rows = stager.call.paths(), {i.value.shape[0] for i in draft.inputs if i.axis == 0}
+    for item in draft.inputs:
+        path = () if item.leaf is None else paths[item.leaf]
+        # An evaluation consumes nothing, and what cannot be told from the batch may be part of it.
+        may_be_rows = obstacle and len(path) == 2 and rows.intersection(item.value.shape[:1])
+        if item.spent and path[0].idx != 2 and (may_be_rows or not updates):
+            item.spent = False
+    return Analysis(
+        draft.staged, draft.inputs, gradients, trains, obstacle, guess.plain, updates, unsure
+    )
+
+
+def _updates_unseen(draft: _Draft) -> bool:
+    """Whether a step with no backward pass in sight changes weights all the same."""
+    if any(op.optimizer or hides_a_gradient(op) for op in draft.flow.ops):
+        return True
+    return any(i.role is Role.PARAMETER and len(i.value.shape) > 1 for i in draft.inputs)
 
 
 def _require_no_gradient_options(draft: _Draft, options: Options) -> None:
@@ -179,10 +256,9 @@ def _require_no_gradient_options(draft: _Draft, options: Options) -> None:
             "The step takes the gradient inside jax.shard_map, where precision, "
             "clip_norm and remat cannot reach it. Remove the shard_map: wrap shards the step."
         )
-    updated = [i for i in draft.inputs if i.role is Role.PARAMETER and len(i.value.shape) > 1]
-    if options.clip_norm and updated:
+    if options.clip_norm and _updates_unseen(draft):
         raise StepError(
-            f"The step updates {updated[0].name} without jax.grad or its like, so clip_norm has no "
+            "The step updates its weights without jax.grad or its like, so clip_norm has no "
             "gradient to clip. Drop clip_norm, and clip inside the step."
         )
 
@@ -219,7 +295,7 @@ def _lift_constants(draft: _Draft, threshold: int) -> None:
 
 def _half_precision_state(draft: _Draft, options: Options) -> set[int | None]:
     """The leaves that need fp32 masters: all half-precision state, if a parameter is among it."""
-    weights = classify.weights(draft.flow)
+    weights = classify.read_by_model(draft.flow)
     parameters = [item for item in draft.trained if item.value in weights]
     for item in parameters:
         dtype = item.value.dtype
@@ -230,7 +306,14 @@ def _half_precision_state(draft: _Draft, options: Options) -> set[int | None]:
             )
     if not any(item.value.dtype in HALF for item in parameters):
         return set()
-    return {item.leaf for item in draft.trained if item.value.dtype in HALF}
+    for item in parameters:
+        if item.value.dtype in HALF and not item.proven:
+            raise StepError(
+                "`precision` keeps fp32 masters of the weights that a step trains, but it is not "
+                f"clear whether this step returns the next value of {item.name}. Pass it in "
+                "float32."
+            )
+    return {item.leaf for item in draft.trained if item.value.dtype in HALF and item.proven}
 
 
 def _with_masters(draft: _Draft, promoted: Collection[int | None]) -> _Draft:

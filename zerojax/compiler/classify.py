@@ -8,10 +8,14 @@ moving averages included. Gradients are what leaves the backward pass.
 import enum
 from collections.abc import Collection
 
-from zerojax.compiler.flow import Flow, Link
+import jax.numpy as jnp
+
+from zerojax.compiler.flow import Edge, Flow, Link
 from zerojax.compiler.graph import PRODUCTS, Graph, Phase, Value
 
 BACKWARD = (Phase.BACKWARD, Phase.RECOMPUTE)
+MODEL = (Phase.FORWARD, *BACKWARD)
+_JOINS = frozenset({"concatenate", "stack", "split", "unstack", "slice"})
 
 
 class Role(enum.StrEnum):
@@ -77,8 +81,41 @@ def role(value: Value, is_weight: bool, is_state: bool, is_replaced: bool) -> Ro
     return Role.FROZEN if is_weight or is_state else Role.OTHER
 
 
-def gradients(graph: Graph, flow: Flow) -> list[list[Value]]:
-    """What leaves each backward pass, in order, other than gradients of the batch."""
+def read_by_model(flow: Flow) -> Collection[Value]:
+    """Much as `weights`, for when the batch has not been found yet."""
+    read = [
+        value
+        for op in flow.ops
+        if not op.bodies and op.phase is not Phase.UPDATE and op.optimizer is None
+        if op.phase in BACKWARD or op.name in PRODUCTS
+        for value in op.ins
+    ]
+    found = set(flow.upstream(read, lambda e: e.op.phase is not Phase.UPDATE or e.link is not None))
+    # A bias that the loss is linear in is read by no product, and backward has no need of it.
+    for op in flow.ops:
+        if op.phase is Phase.FORWARD and op.name in ("broadcast_in_dim", "gather", "reduce_sum"):
+            found.update(
+                flow.upstream(
+                    op.ins[:1],
+                    lambda edge: edge.src not in found and edge.op.phase is not Phase.UPDATE,
+                )
+            )
+    return found
+
+
+def keeps_arrays(edge: Edge) -> bool:
+    """Whether a leaf stays a leaf along `edge`, and does not become a norm, a flag or a factor."""
+    alike = (edge.src.size > 1) == (edge.dst.size > 1) or edge.link or edge.op.name in _JOINS
+    return bool(alike) and jnp.issubdtype(edge.dst.dtype, jnp.inexact)
+
+
+def in_update(edge: Edge) -> bool:
+    """Whether `edge` may lie on the way from a gradient to the state that it changes."""
+    return edge.op.phase not in MODEL and keeps_arrays(edge)
+
+
+def backward_passes(graph: Graph, flow: Flow) -> list[list[Value]]:
+    """What leaves each backward pass, in order."""
     outputs = set(graph.outputs)
     passes: list[list[Value]] = [[]]
     for op in flow.ops:
@@ -86,9 +123,19 @@ def gradients(graph: Graph, flow: Flow) -> list[list[Value]]:
             passes[-1] += [
                 out
                 for out in op.outs
-                if out.is_float and not out.active and not out.zero and out.size
+                if jnp.issubdtype(out.dtype, jnp.inexact) and not out.zero and out.size
                 if out in outputs or any(e.op.phase not in BACKWARD for e in flow.out_of[out])
             ]
-        elif op.phase is not Phase.RECOMPUTE and passes[-1]:
+        elif op.phase in (Phase.FORWARD, Phase.UPDATE) and passes[-1]:
             passes.append([])
     return [values for values in passes if values]
+
+
+def leaving_backward(graph: Graph, flow: Flow) -> list[Value]:
+    return [value for values in backward_passes(graph, flow) for value in values]
+
+
+def gradients(graph: Graph, flow: Flow) -> list[list[Value]]:
+    """What leaves each backward pass, in order, other than gradients of the batch."""
+    passes = backward_passes(graph, flow)
+    return [kept for some in passes if (kept := [v for v in some if v.is_float and not v.active])]

@@ -158,7 +158,8 @@ def local_sum(
 
 def squares(arrays: Sequence[jax.Array]) -> jax.Array:
     """The sum of squares of each array."""
-    return jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in arrays])
+    real = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in arrays]
+    return jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in real])
 
 
 def squared_norms(

@@ -82,6 +82,7 @@ class Op:
     Attributes:
       name: JAX's name for the primitive. Analyses know an operation by this alone.
       source: JAX's source info: the user's traceback and the name stack.
+      optimizer: Stands for the call of an optimizer's `update` that made it, if one did.
     """
 
     name: str
@@ -93,6 +94,7 @@ class Op:
     phase: Phase = Phase.PLAIN
     source: Any = None
     effectful: bool = False
+    optimizer: object = None
 
     @property
     def reads(self) -> list[Value]:

@@ -50,6 +50,7 @@ class Program:
         state. The others are inputs that come back as they went in.
       results: The layout of each of those.
       guard: Set if the step has state of its own.
+      left_in_fp32: The large products that `precision` does not round, with the reason.
       compression: Set if 1-bit Adam sends signs. Its errors are the last arguments and results.
       kernels: How many leaves each backend of a fused optimizer updates.
       offload: Set if some of the inputs are in host memory or on disk.
@@ -67,11 +68,13 @@ class Program:
             products.apply(graph)
         self.plan = plan.make(analysis, devices, options, call.leaves)
         self.guard: guard.Guard | None = None
-        if analysis.trains and (options.skips or options.clip_norm):
+        if analysis.updates and (options.skips or options.clip_norm):
             self.guard = guard.apply(analysis, options, _random_state(analysis, call))
         scale = self.guard and self.guard.scale
+        self.left_in_fp32: list[dict[str, Any]] = []
         if options.precision:
-            precision.apply(analysis, np.dtype(DTYPES[options.precision]), scale)
+            dtype = np.dtype(DTYPES[options.precision])
+            self.left_in_fp32 = precision.apply(analysis, dtype, scale)
         if options.remat:
             remat.apply(graph, options, devices)
         elif options.precision:
@@ -96,7 +99,7 @@ class Program:
         self._choose_interface()
 
     def _is_donated(self, item: Input) -> bool:
-        if not (self.options.donate and item.replaced and item.output is not None):
+        if not (self.options.donate and item.spent and item.output is not None):
             return False
         # The old state is to outlive a disk that fails, unless that takes memory.
         stores = (self.options.offload_optimizer, self.options.offload_params)

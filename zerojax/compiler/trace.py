@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding
 
+import zerojax
 from zerojax.compiler import _compat
 from zerojax.compiler.devices import with_auto_axes
 from zerojax.compiler.graph import (
@@ -34,6 +36,11 @@ _CALLS = frozenset(
 )
 _KEEP_ZERO = frozenset({"broadcast_in_dim", CAST, "reshape", "transpose", "copy"})
 _JAX = os.path.dirname(jax.__file__)
+_UPDATES = frozenset({"update", "update_fn", "transparent_update_fn", "opaque_update_fn"})
+_OPTIMIZERS = (
+    os.path.dirname(optax.__file__) + os.sep,
+    *(os.path.join(os.path.dirname(zerojax.__file__), x) for x in ("optimizers.py", "onebit.py")),
+)
 _LIBRARIES = (
     os.path.dirname(_JAX),
     os.path.dirname(__file__),
@@ -65,6 +72,22 @@ def hides_a_gradient(op: Op) -> bool:
     return op.name == "shard_map" and op.phase is Phase.PLAIN and search(op.params)
 
 
+def body_of(op: Op) -> Graph:
+    """What a `shard_map` does on each device. It is for reading only."""
+    return _graph(op.params["jaxpr"], [], _Context(op.source.name_stack, op.phase, None))
+
+
+def _optimizer_site(traceback: Any) -> Any:
+    """The frames from which an optimizer's `update` was called, if `traceback` is inside one.
+
+    The traceback tells, so nothing is patched, and a trace from JAX's cache tells as well.
+    """
+    codes, positions = traceback.raw_frames() if traceback else ((), ())
+    inside = [i for i, code in enumerate(codes) if code.co_name in _UPDATES]
+    inside = [i for i in inside if codes[i].co_filename.startswith(_OPTIMIZERS)]
+    return (codes[inside[-1] :], positions[inside[-1] + 1 :]) if inside else None
+
+
 def user_line(op: Op) -> str:
     """Where the user wrote `op`, as `file:line`."""
     traceback = op.source and op.source.traceback
@@ -84,6 +107,7 @@ class _Context:
     names: Any
     phase: Phase
     traceback: Any  # set inside JAX's own jitted functions, whose traces are shared by all callers
+    optimizer: object = None
 
     def enter(self, eqn: Any) -> "_Context":
         names, phase = eqn.source_info.name_stack, self.phase
@@ -94,7 +118,7 @@ class _Context:
                 phase = _PHASES[outermost[0]] if outermost else phase
             if phase is Phase.BACKWARD and any(e.name == _RECOMPUTED for e in names.stack):
                 phase = Phase.RECOMPUTE
-        return _Context(self.names + names, phase, self.traceback)
+        return _Context(self.names + names, phase, self.traceback, self.optimizer)
 
 
 _PHASES = {"jvp": Phase.FORWARD, "transpose": Phase.BACKWARD}
@@ -167,10 +191,16 @@ def _inline(closed: Any, args: list[Value], outer: _Context, ops: list[Op]) -> l
     def read(atoms: Sequence[Any]) -> list[Value]:
         return [_known(a, a.val) if isinstance(a, core.Literal) else env[a] for a in atoms]
 
+    site = call = None
     for eqn in jaxpr.eqns:
         context = outer.enter(eqn)
         traceback = context.traceback or eqn.source_info.traceback
+        if outer.optimizer is None and (site or context.phase is Phase.PLAIN):
+            before, site = site, _optimizer_site(traceback)
+            call = site and (call if site == before else object())
+            context = dataclasses.replace(context, optimizer=call) if call else context
         op = Op(eqn.primitive.name, read(eqn.invars), [], phase=context.phase)
+        op.optimizer = context.optimizer
         op.source = source_info_util.SourceInfo(traceback, context.names)
         if op.name in _CALLS:
             outs = _inline_call(eqn, op, context, ops)

@@ -13,19 +13,26 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import keystr
 
 from zerojax import ledger
-from zerojax.compiler import collectives
+from zerojax.compiler import classify, collectives, loss_factors
 from zerojax.compiler.analysis import Analysis, Input
-from zerojax.compiler.classify import BACKWARD, Role
-from zerojax.compiler.flow import Edge, Flow, Link
-from zerojax.compiler.graph import CAST, Graph, Op, Phase, Value, redefine, sort
+from zerojax.compiler.flow import Edge, Flow
+from zerojax.compiler.graph import Graph, Op, Phase, Value, sort, substitute
+from zerojax.compiler.terms import is_inexact
+from zerojax.compiler.updates import Update, Updates, top_level
 from zerojax.distributed.arrays import is_key
 from zerojax.errors import StepError
 from zerojax.options import Options
 
 NORMS = "squared_norms"
 _F32 = np.dtype(np.float32)
+_ENOUGH_OF_A_SCALE = 128  # a smaller constant of the step's own leaves gradients to underflow
+_CLIP_IT_YOURSELF = (
+    "Clip in the step instead: chain optax.clip_by_global_norm before the optimizer, or write "
+    "`grads, _ = optax.clip_by_global_norm(limit).update(grads, None)` where you mean it."
+)
 
 
 @dataclasses.dataclass
@@ -36,11 +43,13 @@ class Guard:
       scale: The loss scale to apply, unless there is none or the step has its own.
       checked: What each position of the finiteness check is called.
       finite: Whether the update is applied, if the step skips any.
+      clipped: For each update that is clipped, its "line" and how many "gradients" it has.
     """
 
     scale: Value | None = None
     checked: list[str] = dataclasses.field(default_factory=list)
     finite: Value | None = None
+    clipped: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def unless_skipped(self, graph: Graph, old: Value, new: Value) -> Value:
         """`new`, or on a skipped step `old`."""
@@ -56,51 +65,51 @@ class Guard:
 def apply(analysis: Analysis, options: Options, random: Collection[Value]) -> Guard:
     """`random` holds the inputs that are known to be random state."""
     graph, flow, guard = analysis.graph, Flow(analysis.graph), Guard()
-    top = {out for op in graph.ops for out in op.outs}
-    receiver = _Receiver(flow)
-    groups = receiver.follow(analysis.gradients)
-    reachable = bool(groups) and all(value in top for group in groups for value in group)
-    if options.clip_norm and not reachable:
-        raise StepError(
-            "clip_norm needs the whole batch's gradients on their way to the optimizer, but this "
-            "step updates inside a loop or branch, or sums per-example gradients itself. Chain "
-            "optax.clip_by_global_norm before the optimizer instead."
-        )
+    updates = Updates(analysis, flow)
+    gradients = [value for update in updates.found for value in update.gradients]
+    measurable = bool(gradients) and top_level(analysis, gradients)
+    measurable = measurable and all(value.axis is None for value in gradients)
+    if options.clip_norm:
+        _require_clippable(updates.found, measurable)
+    own, dynamic = _own_scale(analysis, flow, updates)
     state = [Value(array.shape, array.dtype) for array in ledger.initial(options)]
     graph.inputs += state
-    scaled = options.precision == "fp16" and not receiver.scales
-    if scaled:
-        guard.scale = Value((), _F32)
-        graph.ops.insert(0, Op("loss_scale", state[:1], [guard.scale], ledger.loss_scale))
-    replaced = [item for item in analysis.inputs if item.replaced and item.output is not None]
-    if reachable:
-        guard.checked = _names(groups, flow, graph, replaced)
-        squares = [_measure(graph, flow, group, options.clip_norm) for group in groups]
-    else:  # a gradient that is not finite makes the new state so
-        inexact = [item for item in replaced if item.value.is_float]
-        guard.checked = [f"the new {item.name}" for item in inexact]
-        results = [graph.outputs[i] for item in inexact if (i := item.output) is not None]
-        squares = [_emit(graph, NORMS, _squares, results, (len(results),), _F32)]
+    if options.precision == "fp16" and not dynamic:
+        guard.scale = _loss_scale(analysis, state[0], own)
+    after = flow.downstream(classify.leaving_backward(graph, flow))
     carried = {item.output for item in analysis.inputs}
-    updated = flow.downstream(value for group in analysis.gradients for value in group)
-    losses = [v for i, v in enumerate(graph.outputs) if i not in carried and v not in updated]
+    losses = [v for i, v in enumerate(graph.outputs) if i not in carried and v not in after]
     losses = [value for value in losses if value.is_float and not value.shape]
 
-    def record(floats: Any, counts: Any, *values: Any) -> tuple[Any, Any]:
+    squares, counts = [], []
+    for update in updates.found if measurable else ():
+        squares.append(_measure(graph, list(update.gradients)))
+        counts += update.counts()
+        guard.checked += [_name(*pair) for pair in update.gradients.items()]
+        if options.clip_norm:
+            _clip(analysis, update, squares[-1], options.clip_norm)
+            guard.clipped.append({"line": update.line, "gradients": sum(update.counts())})
+    others = {v: _name(v, []) for v in updates.hidden if top_level(analysis, [v])}
+    if not measurable:  # a gradient that is not finite makes what it changes so
+        others = _changed(analysis, updates) | others
+    if others:
+        squares.append(_measure(graph, list(others)))
+        counts += [0] * len(others)
+        guard.checked += others.values()
+    has_norm = measurable and not any(update.doubt for update in updates.found)
+
+    def record(floats: Any, tallies: Any, *values: Any) -> tuple[Any, Any]:
         norms, forward = jnp.concatenate(values[: len(squares)]), values[len(squares) :]
-        return ledger.advance(floats, counts, norms, forward, options, scaled, reachable)
+        norm = _norm(norms, counts) if has_norm else np.nan
+        return ledger.advance(floats, tallies, norms, forward, options, bool(guard.scale), norm)
 
     new_state = [value.like() for value in state]
-    graph.ops.append(
-        Op("ledger", [*state, *squares, *losses], new_state, record, phase=Phase.UPDATE)
-    )
+    ins = [*state, *squares, *losses]
+    graph.ops.append(Op("ledger", ins, new_state, record, phase=Phase.UPDATE))
     if options.skips:
         guard.finite = _emit(graph, "all_finite", _all_finite, squares, (), np.dtype(bool))
-        exempt = _own_scale_state(flow, graph, replaced, receiver.scales)
-        for item in replaced:
-            advances = item.value in random or item.value in exempt or _is_key(item.value, flow)
-            if not advances and (i := item.output) is not None:
-                graph.outputs[i] = guard.unless_skipped(graph, item.value, graph.outputs[i])
+        advancing = {*random, *flow.upstream(dynamic, _between_scalars)}
+        _skip(analysis, guard, advancing, updates.trained)
     graph.outputs += new_state
     sort(graph)
     return guard
@@ -111,139 +120,160 @@ def _emit(graph: Graph, name: str, fn: Any, ins: Sequence[Value], shape: Any, dt
     return graph.ops[-1].outs[0]
 
 
-def _squares(*arrays: Any) -> Any:
-    return collectives.squares(arrays)
+def _measure(graph: Graph, values: list[Value]) -> Value:
+    return _emit(graph, NORMS, lambda *xs: collectives.squares(xs), values, (len(values),), _F32)
 
 
 def _all_finite(*squares: Any) -> Any:
     return jnp.isfinite(sum(map(jnp.sum, squares)))
 
 
-def _measure(graph: Graph, flow: Flow, group: list[Value], limit: float | None) -> Value:
-    """The squared norms of one backward pass's gradients, which are then clipped to `limit`."""
-    if limit is None:
-        return _emit(graph, NORMS, _squares, group, (len(group),), _F32)
-    raw = [redefine(op, value) for value in group if (op := flow.producer(value))]
-    squares = _emit(graph, NORMS, _squares, raw, (len(group),), _F32)
+def _norm(squares: Any, counts: Sequence[int]) -> Any:
+    return jnp.sqrt((squares * np.float32(counts)).sum())
+
+
+def _name(gradient: Value, owners: Sequence[Input]) -> str:
+    return f"the gradient of {owners[0].name if owners else f'shape {gradient.shape}'}"
+
+
+def _changed(analysis: Analysis, updates: Updates) -> dict[Value, str]:
+    """The results that gradients change, by name. Other state may hold an infinity on purpose."""
+    outputs = analysis.graph.outputs
+    names = dict.fromkeys(outputs, "a result")
+    state = {
+        outputs[i]: f"the new {x.name}"
+        for x in analysis.inputs
+        if x.replaced and (i := x.output) is not None
+    }
+    for choice in (state, names):
+        if found := {v: name for v, name in choice.items() if v in updates.trained}:
+            return found
+    floats = {value: name for value, name in (state or names).items() if is_inexact(value)}
+    arrays = {value: name for value, name in floats.items() if value.size > 1}
+    return arrays or floats or {Value((), _F32, const=np.float32(0)): "nothing"}
+
+
+def _require_clippable(updates: Sequence[Update], measurable: bool) -> None:
+    for update in updates:
+        if update.doubt:
+            raise StepError(
+                f"clip_norm cannot tell what the gradient is: the update at {update.line} is "
+                f"written by hand, and the step {update.doubt}. {_CLIP_IT_YOURSELF}"
+            )
+    if not measurable:
+        where = (
+            f"takes them inside a loop or branch, at {updates[0].line}" if updates else "has none"
+        )
+        raise StepError(
+            "clip_norm needs the whole batch's gradients on their way to the weights, but this "
+            f"step {where}. {_CLIP_IT_YOURSELF}"
+        )
+
+
+def _clip(analysis: Analysis, update: Update, squares: Value, limit: float) -> None:
+    graph, counts = analysis.graph, update.counts()
 
     def factor(squares: Any) -> Any:  # DeepSpeed's formula
-        return 1 / jnp.maximum(1, (jnp.sqrt(squares.sum()) + 1e-6) / limit)
+        return 1 / jnp.maximum(1, (_norm(squares, counts) + 1e-6) / limit)
 
     multiplier = _emit(graph, "clip_factor", factor, [squares], (), _F32)
-    for unclipped, value in zip(raw, group):
-        graph.ops.append(Op("mul", [unclipped, multiplier], [value], _times, phase=Phase.UPDATE))
-    return squares
+    clipped = {
+        value: _emit(graph, "mul", _times, [value, multiplier], value.shape, value.dtype)
+        for value in update.gradients
+    }
+    substitute(update.readers, clipped)
+    state = {item.output for item in analysis.inputs if item.proven}
+    for i, value in enumerate(graph.outputs):
+        if update.returned or i in state:
+            graph.outputs[i] = clipped.get(value, value)
 
 
 def _times(x: Any, factor: Any) -> Any:
     return (x * factor).astype(x.dtype)
 
 
-def _is_key(value: Value, flow: Flow) -> bool:
-    return is_key(value) or any(op.name == "random_wrap" for op in flow.consumers(value))
+def _own_scale(
+    analysis: Analysis, flow: Flow, updates: Updates
+) -> tuple[list[loss_factors.Factor], list[Value]]:
+    """The step's own loss scale, and the results that are its next value if it is dynamic."""
+    raw = classify.leaving_backward(analysis.graph, flow)
+    factors, after = loss_factors.own_scale(flow, raw), flow.downstream(raw)
+    results = [value for value in analysis.graph.outputs if value in after and not value.shape]
+    return factors, [x for x in results if not updates.terms.of(x).keys().isdisjoint(factors)]
+
+
+def _loss_scale(
+    analysis: Analysis, floats: Value, own: Sequence[loss_factors.Factor]
+) -> Value | None:
+    """What fp16 cotangents are multiplied by, on top of what the step multiplies them by."""
+    graph = analysis.graph
+    constant = math.prod(x for x in own if isinstance(x, float))
+    if constant >= _ENOUGH_OF_A_SCALE:
+        analysis.notes.append(f"The step scales its loss by {constant:g}, so zerojax does not.")
+        return None
+
+    def scale(floats: Any, *others: Any) -> Any:
+        theirs = functools.reduce(jnp.multiply, others, np.float32(constant))
+        return (ledger.loss_scale(floats) / jnp.maximum(theirs, 1)).astype(_F32)
+
+    ins = [floats, *(x for x in own if isinstance(x, Value) and x in graph.inputs)]
+    graph.ops.insert(0, Op("loss_scale", ins, [Value((), _F32)], scale))
+    return graph.ops[0].outs[0]
 
 
 def _between_scalars(edge: Edge) -> bool:
     return not edge.src.shape and not edge.dst.shape
 
 
-def _own_scale_state(
-    flow: Flow, graph: Graph, replaced: list[Input], scales: Collection[Value]
-) -> Collection[Value]:
-    """The step's own loss scale and its counters, which must react to the overflow."""
-    new = [
-        graph.outputs[i]
-        for item in replaced
-        if item.value in scales
-        if (i := item.output) is not None
-    ]
-    return flow.upstream(new, _between_scalars)
+def _skip(
+    analysis: Analysis,
+    guard: Guard,
+    advancing: Collection[Value],
+    trained: Collection[Value],
+) -> None:
+    """Makes a skipped step return its state as it came, and what it derives from that state."""
+    graph, flow = analysis.graph, Flow(analysis.graph)
+    kept: dict[Value, Value] = {}
+    selected, restored = [guard.finite], set()
+    for item in analysis.inputs:
+        if not item.proven or item.output is None:
+            continue
+        readers = flow.consumers(item.value)
+        is_random = is_key(item.value) or any(op.name == "random_wrap" for op in readers)
+        # A number that the step only writes, such as the latest loss, reports on this very step.
+        is_report = item.value.size == 1 and item.value.is_float and not readers
+        if is_random or is_report or item.value in advancing:
+            continue
+        for i in (item.output, *item.twins):
+            new = graph.outputs[i]
+            graph.outputs[i] = guard.unless_skipped(graph, item.value, new)
+            selected.append(new)
+            restored.add(i)
+            if new in trained and (op := flow.producer(new)) and op.phase is not Phase.BACKWARD:
+                kept.setdefault(new, graph.outputs[i])
+    # A bf16 copy of the new weights, say, or their norm. What the skip waits for cannot follow it.
+    needed = flow.upstream(filter(None, selected))
+    selects = {graph.outputs[i] for i in restored}
+    free = [op for op in graph.ops if all(v not in needed and v not in selects for v in op.outs)]
+    substitute([op for op in free if op.name not in (NORMS, "ledger")], kept)
+    graph.outputs = [kept.get(value, value) for value in graph.outputs]
+    _require_no_unsure_state(analysis, selects)
 
 
-def _names(groups: list[list[Value]], flow: Flow, graph: Graph, state: list[Input]) -> list[str]:
-    """Each gradient, by the parameter that it updates."""
-    owners = {graph.outputs[i]: item for item in state if (i := item.output) is not None}
-    names = []
-    for value in (value for group in groups for value in group):
-        near = flow.downstream([value], lambda edge: edge.src.size == edge.dst.size > 1)
-        found = [owners[v] for v in near if v in owners] or [
-            owners[v] for v in flow.downstream([value]) if v in owners and v.shape == value.shape
-        ]
-        found.sort(key=lambda item: item.role is not Role.PARAMETER)
-        names.append(f"the gradient of {found[0].name if found else f'shape {value.shape}'}")
-    return names
-
-
-class _Receiver:
-    """Follows gradients through the step's own preparations, up to its optimizer.
-
-    Attributes:
-      scales: The scalars that make up the step's own loss scale, if it has one.
-    """
-
-    def __init__(self, flow: Flow) -> None:
-        self.flow = flow
-        self.scales: set[Value] = set()
-
-    def follow(self, groups: list[list[Value]]) -> list[list[Value]]:
-        known = {value for group in groups for value in group}
-        owner: dict[Value, int] = {}
-        for index, group in enumerate(groups):
-            for value in group:
-                while (later := self._next(value, known)) is not None:
-                    known.add(value := later)
-                owner[value] = index
-        # Gradients that are added to those of a later pass end where those end.
-        ends = {value: index for value, index in owner.items() if self._next(value, known) is None}
-        merged = [
-            [value for value, i in ends.items() if i == index] for index in range(len(groups))
-        ]
-        return [group for group in merged if group]
-
-    def _next(self, value: Value, known: Collection[Value]) -> Value | None:
-        edges = [edge for edge in self.flow.out_of[value] if edge.link is not Link.LOOP]
-        if len(edges) != 1 or edges[0].op.phase in BACKWARD:
-            return None
-        op, out = edges[0].op, edges[0].dst
-        others = [other for other in op.ins if other is not value]
-        if edges[0].link is not None:  # out of the step's own accumulation loop
-            return out if op.name == "scan" and out in op.outs[: op.params["carries"]] else None
-        if op.name in (CAST, "copy"):
-            return out if out.is_float else None
-        if op.name in ("add", "add_any") and others:
-            return out if others[0] in known or self._starts_at_zero(others[0]) else None
-        if op.name in ("div", "mul") and others and not others[0].shape:
-            averages = op.name == "div" and op.ins[0] is value
-            if self._is_own_scale(others[0], op.name) or averages:
-                return out
-        return None
-
-    def _starts_at_zero(self, carry: Value) -> bool:
-        edges = self.flow.into[carry]
-        return any(edge.link is Link.LOOP for edge in edges) and edges[0].src.zero
-
-    @functools.cached_property
-    def _seed_factors(self) -> Collection[Value]:
-        """The scalars that the loss was multiplied by."""
-        products = [op for op in self.flow.ops if op.phase is Phase.BACKWARD and op.name == "mul"]
-        factors = [value for op in products if not op.outs[0].shape for value in op.ins]
-        return self.flow.upstream(factors, _between_scalars)
-
-    def _is_own_scale(self, scalar: Value, how: str) -> bool:
-        """Whether applying `scalar` to a gradient undoes a factor of the loss."""
-        sources = self.flow.upstream([scalar], _between_scalars)
-        shared = {
-            value
-            for value in sources
-            if value.is_float and isinstance(self.flow.definer.get(value), Graph)
-            if value in self._seed_factors
-        }
-        for value in sources:
-            if value.const is not None and value.is_float and value.const:
-                factor = float(value.const) if how == "div" else 1 / float(value.const)
-                # A small factor is the weight of a loss term, and its inverse a learning rate.
-                seeds = [float(v.const) for v in self._seed_factors if v.const is not None]
-                if factor >= 128 and any(math.isclose(factor, seed) for seed in seeds):
-                    shared.add(value)
-        self.scales |= shared
-        return bool(shared)
+def _require_no_unsure_state(analysis: Analysis, selects: Collection[Value]) -> None:
+    if not analysis.unsure:
+        return
+    graph, flow = analysis.graph, Flow(analysis.graph)
+    sources = [v for v in flow.definer if v.axis is not None]
+    sources += classify.leaving_backward(graph, flow)
+    spoiled = flow.downstream(sources, lambda edge: edge.dst not in selects)
+    paths = [f"result{keystr(path[1:])}" for path in analysis.staged.output_paths()]
+    for item, i in analysis.unsure:
+        if graph.outputs[i] in spoiled or graph.outputs[i] in graph.inputs:
+            raise StepError(
+                f"A skipped update must return the old state, but it is not clear whether "
+                f"{paths[i]} is the next value of {item.name}. If it is, pass it and return it in "
+                "one dict or dataclass with the weights or the optimizer's state, under the same "
+                "key. Otherwise leave it out of the result, or pass skip_nonfinite=False, which "
+                "bf16 allows."
+            )

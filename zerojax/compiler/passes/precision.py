@@ -6,21 +6,21 @@ user's code only ever sees true gradients.
 """
 
 import dataclasses
-from collections.abc import Collection
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from zerojax.compiler import rows
+from zerojax.compiler import casting, rows
 from zerojax.compiler.analysis import Analysis
+from zerojax.compiler.casting import MATRIX_PRODUCTS, VIEWS
 from zerojax.compiler.classify import Role
 from zerojax.compiler.flow import Flow, Link
 from zerojax.compiler.graph import (
     BARRIER,
     CAST,
-    PRODUCTS,
     Edits,
     Graph,
     Op,
@@ -32,32 +32,37 @@ from zerojax.compiler.graph import (
     redefine,
     sort,
 )
+from zerojax.compiler.trace import user_line
 
 _F32, _F16 = np.dtype(np.float32), np.dtype(np.float16)
-_VIEWS = frozenset({"transpose", "reshape", "squeeze", "slice", "dynamic_slice", "rev", "copy"})
 _ATTENTION_COTANGENT = 12  # its position among the operands of cuDNN's backward pass
 
 
-def apply(analysis: Analysis, dtype: np.dtype, scale: Value | None) -> None:
-    """`scale` is the loss scale; None for bf16, and for a step that scales its loss by itself."""
+def apply(analysis: Analysis, dtype: np.dtype, scale: Value | None) -> list[dict[str, Any]]:
+    """`scale` is the loss scale; None for bf16, and for a step that scales its loss by itself.
+
+    Returns the large products that stay in fp32: their "line", "shapes" and "reason".
+    """
     graph = analysis.graph
     if scale:
         _widen_cotangents(graph)
     flow = Flow(graph)
     weights = analysis.values(Role.PARAMETER, Role.FROZEN)
-    caster = _Caster(flow, dtype, scale, flow.downstream(weights, lambda e: not e.dst.active))
-    of_weights = flow.downstream(weights)
+    of_weights = flow.downstream(weights, lambda edge: not edge.dst.active)
+    choice = casting.choose(analysis, flow, dtype, bool(scale))
+    left = _left_in_fp32(choice)
+    caster, lookups = _Caster(flow, dtype, scale), set(choice.lookups)
     for op in flow.ops:
-        if op.bodies or op.phase is Phase.UPDATE:
-            continue
-        on_batch = any(value.active for value in (*op.ins, *op.outs))
-        if op.name in PRODUCTS and on_batch:
-            if op.phase is Phase.BACKWARD or any(value in of_weights for value in op.ins):
-                caster.product(op)
-        elif op.name == CAST and op.outs[0].dtype == dtype and op.ins[0] in caster.weights:
-            caster.own_cast(op)
-        elif on_batch and op.name != BARRIER:
+        if op in choice.products:
+            caster.product(op, choice.products[op])
+        elif op in lookups:
             caster.lookup(op)
+        elif op.name in MATRIX_PRODUCTS and op.params.get("precision") is None:
+            op.params["precision"] = _ambient_precision()
+        elif op.name == rows.ATTENTION[1] and scale:
+            caster.attention_backward(op)
+        elif op.name == CAST and op.outs[0].dtype == dtype and op.ins[0] in of_weights:
+            caster.own_cast(op)
     caster.edits.apply(graph)
     prune(graph)
     if dtype == jnp.bfloat16:
@@ -66,6 +71,24 @@ def apply(analysis: Analysis, dtype: np.dtype, scale: Value | None) -> None:
         _add_the_halves(graph, dtype)
     _narrow_stacks(graph, dtype)
     prune(graph)
+    return left
+
+
+def _left_in_fp32(choice: casting.Choice) -> list[dict[str, Any]]:
+    """One entry for each line and reason, largest first. Large is a hundredth of the largest."""
+    work = {op: casting.multiplications(op) for op in (*choice.products, *choice.declined)}
+    least, entries = max(work.values(), default=0) / 100, {}
+    for op in sorted(choice.declined, key=lambda op: -work[op]):
+        if work[op] >= least:
+            line, reason = user_line(op), choice.declined[op]
+            shapes = [list(value.shape) for value in op.ins[:2]]
+            entries.setdefault((line, reason), {"line": line, "shapes": shapes, "reason": reason})
+    return list(entries.values())
+
+
+def _ambient_precision() -> Any:
+    """`jax.default_matmul_precision`, which was off while the step was traced."""
+    return jax.make_jaxpr(jnp.dot)(np.ones(1, _F32), np.ones(1, _F32)).eqns[-1].params["precision"]
 
 
 @dataclasses.dataclass
@@ -73,58 +96,41 @@ class _Caster:
     flow: Flow
     dtype: np.dtype
     scale: Value | None = None
-    weights: Collection[Value] = ()
     edits: Edits = dataclasses.field(default_factory=Edits)
     _halves: dict[Value, Value] = dataclasses.field(default_factory=dict)
     _scaled: dict[Value, Value] = dataclasses.field(default_factory=dict)
-    _depths: dict[Value, int] | None = None
 
-    def product(self, op: Op) -> None:
-        out, dtypes = op.outs[0], {value.dtype for value in op.ins}
-        # An outer product, such as of positions and frequencies, is no faster in half precision.
-        outer = op.name == "dot_general" and not op.params["dimension_numbers"][0][0]
-        if _F32 not in dtypes or not dtypes <= {_F32, self.dtype} or outer:
-            return
-        scaled = self._cotangent(op) if self.scale and op.phase is Phase.BACKWARD else None
-        op.ins = [
-            self._scale(value, op) if i == scaled else self.half(value, op)
-            for i, value in enumerate(op.ins)
+    def product(self, op: Op, cotangent: int | None) -> None:
+        out = op.outs[0]
+        op.ins[:2] = [
+            self._scale(value, op) if i == cotangent else self.half(value, op)
+            for i, value in enumerate(op.ins[:2])
         ]
         op.params.update(precision=None, preferred_element_type=self.dtype)
         result = redefine(op, out, self.dtype)
-        if scaled is None:
+        if cotangent is None:
             self._halves[out] = result
             self.edits.after(op, cast(op, result, out))
         else:
             self.edits.after(op, _unscale(op, result, self.scale, out))
 
     def lookup(self, op: Op) -> None:
-        """Other uses of a matrix of weights: embeddings, mostly."""
-        if op.name == rows.ATTENTION[1] and self.scale:
-            return self._attention_backward(op)
-        for i, value in enumerate(op.ins):
-            if value in self.weights and value.dtype == _F32 and _is_table(value):
-                half = self.half(value, op)
-                if op.name == "gather":  # look up first: widening the table would copy it
-                    op.ins[i], out = half, op.outs[0]
-                    self.edits.after(op, cast(op, redefine(op, out, self.dtype), out))
-                else:
-                    op.ins[i] = value.like()
-                    self.edits.before(op, cast(op, half, op.ins[i]))
+        """Looks up first and widens then: widening the table would copy it."""
+        op.ins[0], out = self.half(op.ins[0], op), op.outs[0]
+        self.edits.after(op, cast(op, redefine(op, out, self.dtype), out))
 
     def own_cast(self, op: Op) -> None:
         """Moves the model's own cast of a weight to the weight's source."""
-        if op.ins[0].dtype == _F32 and _is_table(op.ins[0]):
+        if op.phase is not Phase.UPDATE and op.ins[0].dtype == _F32 and casting.is_table(op.ins[0]):
             op.ins = [self.half(op.ins[0], op)]
             op.name, op.fn, op.params = "copy", lambda x: x, {}
 
-    def _attention_backward(self, op: Op) -> None:
-        narrow = self.flow.producer(op.ins[_ATTENTION_COTANGENT])
-        if narrow and narrow.name == CAST and narrow.outs[0].dtype == _F16:
-            op.ins[_ATTENTION_COTANGENT] = self._scale(narrow.ins[0], op)
-            for wide in [c for out in op.outs for c in self.flow.consumers(out)]:
-                wide.name, wide.fn, wide.params = "div", _divide, {}
-                wide.ins = [wide.ins[0], *filter(None, [self.scale])]
+    def attention_backward(self, op: Op) -> None:
+        """cuDNN's backward pass in fp16, whose cotangent and results have been widened."""
+        if op.ins[0].dtype == _F16:
+            op.ins[_ATTENTION_COTANGENT] = self._scale(op.ins[_ATTENTION_COTANGENT], op)
+            for out in [out for out in op.outs if out.dtype == _F32]:
+                self.edits.after(op, _unscale(op, redefine(op, out, _F16), self.scale, out))
 
     def half(self, value: Value, user: Op) -> Value:
         """`value` in half precision, cast as close to where it comes from as is safe."""
@@ -154,7 +160,7 @@ class _Caster:
             op.outs.append(half)
         elif op is place and op.name == CAST and source.dtype == self.dtype:
             return source
-        elif op is place and op.name in _VIEWS and not value.active:
+        elif op is place and op.name in VIEWS and not value.active:
             ins = [self.half(op.ins[0], user), *op.ins[1:]]
             self.edits.after(op, dataclasses.replace(op, ins=ins, outs=[half]))
         else:
@@ -166,33 +172,14 @@ class _Caster:
         assert self.scale
         half, place = value.like(dtype=self.dtype), self.flow.definer.get(value)
         if value not in self._scaled:
-            op = user.beside("mul", lambda x, s: (x * s).astype(_F16), [value, self.scale], [half])
+            op = user.beside(
+                "mul", lambda x, s: (x.astype(_F32) * s).astype(_F16), [value, self.scale], [half]
+            )
             if place is None:
                 self.edits.before(user, op)
                 return half
             self.edits.after(place, op)
         return self._scaled.setdefault(value, half)
-
-    def _cotangent(self, op: Op) -> int:
-        """Which operand is the cotangent: the one at the end of the longer backward chain."""
-        if self._depths is None:
-            self._depths = depths = {}
-            for earlier in self.flow.ops:
-                if earlier.phase is Phase.BACKWARD:
-                    depth = 1 + max((depths.get(value, 0) for value in earlier.reads), default=0)
-                    carries = earlier.params.get("carries", 0)
-                    inner = [v for body in earlier.bodies for v in body.inputs[:carries]]
-                    depths.update(dict.fromkeys(inner, depth))
-                    for i, out in enumerate(earlier.outs):
-                        held = earlier.name == BARRIER
-                        depths[out] = depths.get(earlier.ins[i], 0) if held else depth
-        known = self._depths
-        return max(range(2), key=lambda i: known.get(op.ins[i], 0))
-
-
-def _is_table(value: Value) -> bool:
-    """Vectors, such as biases and the gains of a norm, are too small to be worth rounding."""
-    return sum(size > 1 for size in value.shape) > 1
 
 
 def _divide(x: Any, scale: Any) -> Any:
@@ -251,7 +238,7 @@ def _narrow_stacks(graph: Graph, dtype: np.dtype) -> None:
 
     def is_exact(value: Value) -> bool:
         op = flow.producer(value)
-        if op and op.name in _VIEWS:
+        if op and op.name in VIEWS:
             return is_exact(op.ins[0])
         return op is not None and op.name == CAST and op.ins[0].dtype == dtype
 
@@ -300,10 +287,12 @@ def _widen_cotangents(graph: Graph) -> None:
                         body.outputs[i], op.outs[i].dtype = read(value, _F32, op, body.ops), _F32
         elif op.name == CAST:
             op.fn, op.params = cast(op, op.ins[0], op.outs[0]).fn, {}
-        elif op in retyped and op.name in PRODUCTS:
-            pass  # these are cast, and scaled, like those of an fp32 model
+        elif op in retyped and op.name == rows.ATTENTION[1]:
+            pass  # it stays in fp16, between a scaling and an unscaling
         elif op in retyped:
             op.ins = [read(v, _F32, op, before) if v.dtype == _F16 else v for v in op.ins]
+            if op.name in MATRIX_PRODUCTS and op.outs[0] in wide:  # cast again, as an fp32 model's
+                op.params["preferred_element_type"] = _F32
             if op.name == "scatter-add":
                 op.fn = _scatter_add
         else:
@@ -324,7 +313,7 @@ def _is_retypable(op: Op) -> bool:
         "reduce_sum",
         "split",
     }
-    known = op.name in moves or op.name in _VIEWS or op.name in PRODUCTS or op.name == "scatter-add"
+    known = op.name in {*moves, *VIEWS, *MATRIX_PRODUCTS, "scatter-add", rows.ATTENTION[1]}
     return known or (op.name in rows.ELEMENTWISE and op.name != "bitcast_convert_type")
 
 
