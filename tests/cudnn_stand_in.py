@@ -13,6 +13,7 @@ import atexit
 import contextlib
 import runpy
 import sys
+import threading
 from typing import NamedTuple
 from unittest import mock
 
@@ -21,11 +22,12 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax._src.interpreters import mlir
 
+from zerojax import kernel_checks
 from zerojax.models import attention
 
 
 class Call(NamedTuple):
-    """What one device hands to the kernel. It is recorded when a program is compiled."""
+    """What one device hands to the kernel, when a program other than its check is compiled."""
 
     direction: str  # "forward" or "backward"
     query: tuple[int, ...]  # rows, tokens, heads, width
@@ -96,6 +98,10 @@ def backward(query, key, value, bias, query_lengths, key_lengths, *rest, **setti
     return [*gradients, d_bias] if settings["variadic_args"][1] else gradients
 
 
+def _as_an_h100(capability):
+    return float(capability) <= 9
+
+
 @contextlib.contextmanager
 def installed(auto=False, forward=forward, backward=backward):
     """Yields the list of `Call`s, and undoes everything on exit.
@@ -107,7 +113,8 @@ def installed(auto=False, forward=forward, backward=backward):
 
     def rule(direction, kernel):
         def recorded(query, *operands, **settings):
-            calls.append(Call(direction, query.shape, query.dtype.name))
+            if not threading.current_thread().name.startswith(kernel_checks.THREAD):
+                calls.append(Call(direction, query.shape, query.dtype.name))
             return kernel(query, *operands, **settings)
 
         return mlir.lower_fun(recorded, multiple_results=True)
@@ -115,8 +122,12 @@ def installed(auto=False, forward=forward, backward=backward):
     with contextlib.ExitStack() as stack:
         stack.callback(jax.clear_caches)  # They would keep programs that hold the stand-in.
         stack.enter_context(mock.patch.object(fused, "check_cudnn_version", lambda: 91000))
+        stack.enter_context(mock.patch.object(fused, "check_compute_capability", _as_an_h100))
+        stack.enter_context(
+            mock.patch.object(kernel_checks, "_findings", kernel_checks._Findings())
+        )
         if auto:
-            stack.enter_context(mock.patch.object(attention, "_cudnn_runs", lambda width: True))
+            stack.enter_context(mock.patch.object(attention, "_generation", lambda device: 9))
         for platform in ("cpu", "cuda"):
             stack.enter_context(mock.patch.dict(mlir._platform_specific_lowerings[platform]))
             for primitive, lowering in (

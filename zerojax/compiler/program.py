@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from zerojax import kernel_checks
 from zerojax.compiler import collector, plan, xla
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.call import Call
@@ -24,6 +25,7 @@ from zerojax.compiler.passes import (
     fuse,
     guard,
     normalize,
+    notes,
     offload,
     onebit,
     own_kernels,
@@ -53,6 +55,7 @@ class Program:
       left_in_fp32: The large products that `precision` does not round, with the reason.
       compression: Set if 1-bit Adam sends signs. Its errors are the last arguments and results.
       kernels: How many leaves each backend of a fused optimizer updates.
+      faults: The kernels that were known to have failed their checks when it was built.
       offload: Set if some of the inputs are in host memory or on disk.
     """
 
@@ -63,6 +66,7 @@ class Program:
         onebit.check(analysis, devices, options)
         graph = analysis.graph
         normalize.apply(graph, devices)
+        notes.apply(analysis)
         self._warnings = own_kernels.apply(analysis, devices, options.microbatches)
         if devices.platform == "cpu":
             products.apply(graph)
@@ -89,7 +93,8 @@ class Program:
         # The kernels want whole shards on the devices. What is streamed waits for the link anyway.
         resident = {v: x for v, x in self.plan.layouts.items() if not x.store}
         fusable = {} if options.offload_params else resident
-        self.kernels = fuse.apply(graph, devices, fusable, self._stored)
+        self.kernels = fuse.apply(graph, devices, fusable, self._stored, analysis.notes)
+        self.faults = kernel_checks.known()
         self.donated = [item for item in analysis.inputs if self._is_donated(item)]
         self.offload: offload.Offload | None = None
         if len(resident) < len(self.plan.layouts):
@@ -198,6 +203,7 @@ class Program:
             )
         for text in self._warnings:  # Not sooner: stage="auto" builds programs that it discards.
             warnings.warn(text, ZeroJaxWarning, stacklevel=2)
+        kernel_checks.warn()
         traced = self.traced
         with jax.sharding.use_abstract_mesh(devices.mesh.abstract_mesh):
             if isinstance(devices.mesh, AbstractMesh):

@@ -1,5 +1,6 @@
 """The step of `zerojax train` and `zerojax bench` in shapes alone, for `zerojax plan`."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,12 @@ import jax
 import numpy as np
 
 from zerojax import models
+from zerojax.models.attention import AMPERE, HOPPER, cudnn_takes
 from zerojax.planning import attention
 from zerojax.planning.target import Target
 from zerojax.training import setup
+
+_FROM_HOPPER_ON = re.compile(r"G?[HB]\d00")  # The table's other GPUs are Ampere and Ada.
 
 
 class Job(NamedTuple):
@@ -34,7 +38,8 @@ def job(
         notes.append("The layers are planned as a scan, which compiles sooner. See --unrolled.")
     half = shape.half_precision or config.precision or np.dtype(shape.dtype).itemsize == 2
     if target.hardware.platform == "gpu":
-        suits = shape.head_width <= 128 and shape.head_width % 8 == 0
+        recent = _FROM_HOPPER_ON.match(target.hardware.name)
+        suits = cudnn_takes(shape.head_width, HOPPER if recent else AMPERE)
     else:
         passes = config.batch_sizes(target.count, rows).gradient_accumulation_steps
         suits = passes == 1 and length % 128 == 0

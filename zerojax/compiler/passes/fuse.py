@@ -16,14 +16,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import pallas_kernels
+from zerojax import kernel_checks
 from zerojax.compiler.devices import Devices
 from zerojax.compiler.fused_op import update_p
 from zerojax.compiler.graph import Graph, Op, Value, prune, sort
 from zerojax.compiler.layout import Layout, pad, trim
+from zerojax.compiler.passes import fuse_check
 from zerojax.compiler.passes.fuse_patterns import Matcher, Scaled, Update, compute, scalars_in
 
 
@@ -32,6 +33,7 @@ def apply(
     devices: Devices,
     layouts: Mapping[Value, Layout],
     stored: dict[Value, Value],
+    notes: list[str],
 ) -> dict[str, int]:
     """Edits `graph`, and returns how many leaves each backend updates.
 
@@ -43,9 +45,8 @@ def apply(
     total = sum(op.name == update_p.name for op in graph.walk())
     if not total:
         return {}
-    mesh = devices.mesh
-    device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else mesh.abstract_device
-    backend, matcher = pallas_kernels.backend_for(device), Matcher(graph)
+    target = kernel_checks.Target.of(devices.mesh)
+    backend, matcher = pallas_kernels.backend_for(target.first), Matcher(graph)
     leaves: dict[Any, list[Update]] = collections.defaultdict(list)
     for op in graph.ops:
         # A moment with a layout is an input, so a leaf's second update in one step never joins
@@ -53,9 +54,14 @@ def apply(
         if op.name == update_p.name and (found := matcher.update(op)) and found.old[1] in layouts:
             leaves[op.params["rule"], found.hyper, found.scale, found.guard].append(found)
     groups = [_Group(updates, devices, backend, layouts) for updates in leaves.values()]
+    squares = dict(matcher.squares())
+    checks = (check for group in groups for check in group.checks(norms=bool(squares)))
+    if fault := next(filter(None, (kernel_checks.fault(x, target) for x in checks)), None):
+        notes.append(fault)
+        groups = [dataclasses.replace(x, backend=pallas_kernels.Backend("xla")) for x in groups]
 
     twins = {v: twin for g in groups for v, twin in g.twins().items()}
-    replaced = _replace_squares(groups, dict(matcher.squares()))
+    replaced = _replace_squares(groups, squares)
     for group in groups:
         replaced |= {op: [] for update in group.updates for op in update.ops}
         replaced[group.updates[0].ops[0]] = group.update_ops(twins)
@@ -112,6 +118,16 @@ class _Group:
             else "xla"
             for u, x in zip(self.updates, self.layouts)
         ]
+
+    def checks(self, norms: bool) -> list[kernel_checks.Check]:
+        """One for each set of dtypes that the kernels get."""
+        whole: dict[tuple[Any, ...], bool] = collections.defaultdict(bool)
+        for u, layout, name in zip(self.updates, self.layouts, self.backends()):
+            if name != "xla":
+                dtypes = tuple(value.dtype for value in (u.old[0], u.grad, *u.old[1:]))
+                whole[dtypes] |= self._weight_spec(u.old[0], layout) != layout.sharding.spec
+        rule = self.updates[0].ops[0].params["rule"]
+        return [fuse_check.check(self.backend, rule, *case, norms) for case in whole.items()]
 
     def _padded(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         return [pad(x, layout.stored_shape) for x, layout in zip(arrays, self.layouts, strict=True)]

@@ -1,0 +1,164 @@
+"""Compares each kernel that zerojax chooses with its reference, at first use on a kind of device.
+
+A kernel that does not compile or that differs has a fault, and its reference runs in its place.
+
+First use is during a trace, which one process may make alone, as for a report. So a check waits
+for nobody. The processes share their faults just before a program first runs, when all are there
+anyway, and trace again if any of them has learned something.
+"""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from zerojax.distributed import service
+from zerojax.errors import ZeroJaxWarning
+
+THREAD = "zerojax-kernel-check"
+_CHANNEL = service.Channel("kernels")
+
+
+class Check(NamedTuple):
+    """A kernel and its reference, as functions of the arrays that `inputs` makes.
+
+    Attributes:
+      name: What the user is told.
+      case: Whatever else selects the kernel's code, such as a dtype. Each case is checked once.
+      tolerance: Relative to a result's size. One of a narrow dtype may also be rounded otherwise.
+    """
+
+    name: str
+    case: str
+    inputs: Callable[[np.random.Generator], Any]
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+    tolerance: float
+
+
+class Target(NamedTuple):
+    """The devices that a program is for.
+
+    Attributes:
+      first: Kernels are chosen by this one, which is the same in every process. It may be abstract.
+      here: One of each kind that this process can run. None of those that are only compiled for.
+    """
+
+    first: Any
+    here: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, mesh: Any) -> "Target":
+        if not isinstance(mesh, Mesh):
+            return cls(mesh.abstract_device, ())
+        first = mesh.devices.flat[0]
+        local = [] if first.client.runtime_type == "compile_only_runtime" else mesh.local_devices
+        return cls(first, tuple({x.device_kind: x for x in reversed(local)}.values()))
+
+
+@dataclasses.dataclass
+class _Findings:
+    """Each is by a check's name, case and platform. A fault is a sentence for the user."""
+
+    passed: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # with the device's kind
+    faults: dict[str, str] = dataclasses.field(default_factory=dict)
+    shared: frozenset[str] = frozenset()
+    warned: set[str] = dataclasses.field(default_factory=set)
+
+
+_findings = _Findings()
+# It is part of the keys of JAX's caches, so a `jit` or `scan` in the step is traced again too.
+_tracing_for = jax.make_user_context()
+
+
+def tracing_for(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    """Tells the kernels in a step, which is traced under no mesh, where it will run."""
+    return _tracing_for((Target.of(mesh), _findings.shared))
+
+
+def traced_target() -> Target:
+    """What `tracing_for` says. Without it, the default device, unless JAX's mesh is of others."""
+    if _tracing_for.value:
+        return _tracing_for.value[0]
+    device, other = jax.local_devices()[0], jax.sharding.get_abstract_mesh().abstract_device
+    if other and other.device_kind != device.device_kind:
+        return Target(other, ())
+    return Target(device, (device,))
+
+
+def fault(check: Check, target: Target) -> str | None:
+    """Why the kernel must not run on `target`, if there is a reason. Call `warn` after it."""
+    for device in target.here:
+        key = f"{check.name}, {check.case}, {device.platform}"
+        if key not in _findings.faults and (key, device.device_kind) not in _findings.passed:
+            # A new thread is outside the caller's trace, mesh and other contexts.
+            with ThreadPoolExecutor(1, THREAD) as pool:
+                found = pool.submit(_compare, check, device).result()
+            if found is None:
+                _findings.passed.add((key, device.device_kind))
+            else:
+                process = f" of process {jax.process_index()}" * (jax.process_count() > 1)
+                _findings.faults[key] = (
+                    f"XLA runs in place of {check.name}, which failed its check on the "
+                    f"{device.device_kind}{process}: {found}."
+                )
+        if key in _findings.faults:
+            return _findings.faults[key]
+    return None
+
+
+def warn() -> None:
+    """Warns of each fault once."""
+    for key in sorted(_findings.faults.keys() - _findings.warned):
+        advice = "The results are right, but the step may be slower and take more memory."
+        warnings.warn(f"{_findings.faults[key]} {advice}", ZeroJaxWarning, stacklevel=2)
+        _findings.warned.add(key)
+
+
+def known() -> list[str]:
+    """The faults that a program which is built now allows for."""
+    return sorted(_findings.faults)
+
+
+def agree(allowed_for: Collection[str]) -> bool:
+    """Shares all faults. Whether each process's program allows for them all. All must call it."""
+    everyones = _CHANNEL.exchange([_findings.faults, list(allowed_for)])
+    for faults, _ in everyones:
+        _findings.faults = faults | _findings.faults
+    _findings.shared = frozenset(_findings.faults)
+    return all(set(theirs) == _findings.shared for _, theirs in everyones)
+
+
+def _compare(check: Check, device: Any) -> str | None:
+    inputs = jax.device_put(check.inputs(np.random.default_rng(0)), device)
+    # Tuning the reference's products would take seconds.
+    options = {"xla_gpu_autotune_level": 0} if device.platform == "gpu" else None
+
+    def results(fn: Callable[..., Any]) -> list[np.ndarray]:
+        return jax.device_get(jax.tree.leaves(jax.jit(fn, compiler_options=options)(*inputs)))
+
+    with jax.default_matmul_precision("highest"):
+        expected = results(check.reference)
+    try:
+        actual = results(check.kernel)
+    except Exception as error:  # Each compiler and library has errors of its own.
+        reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
+        return f"it does not compile or run ({type(error).__name__}: {reason})"
+    if [x.shape for x in actual] != [x.shape for x in expected]:
+        return "its results have the wrong shapes"
+    for ours, theirs in zip(actual, expected):
+        allowed = max(check.tolerance, 2 * float(jnp.finfo(ours.dtype).eps))
+        right = theirs.astype(np.float64).ravel()
+        wrong = ours.astype(np.float64).ravel() - right
+        # The first norm finds a small error in every element, and the second one wrong element.
+        error = np.max([np.linalg.norm(wrong, n) / np.linalg.norm(right, n) for n in (2, np.inf)])
+        if not error <= allowed:
+            return f"a result has a relative error of {error:.2g}, where {allowed:.2g} is allowed"
+    return None
