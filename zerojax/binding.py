@@ -12,12 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from zerojax import distributed
 from zerojax.compiler import _compat
 from zerojax.compiler.analysis import Input
-from zerojax.compiler.call import NUMBERS, Call, Slot
+from zerojax.compiler.arithmetic import Calculator, Formula
+from zerojax.compiler.call import NUMBERS, Call, Slot, is_same, spec_of
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.program import Program
 from zerojax.disk.leaf import OnDisk
@@ -49,7 +51,6 @@ class Binding:
     Attributes:
       sources: For each leaf of the result, the input that it is the new value of, if any.
       witness: The position of the largest of those. While it lives, so does the state.
-      shared: The leaves that all processes must pass alike, by name.
     """
 
     def __init__(self, program: Program, call: Call, copies: "Copies") -> None:
@@ -62,10 +63,18 @@ class Binding:
         index |= {item: item.leaf for item in program.analysis.inputs if item.leaf is not None}
         layouts = program.plan.layouts
         self._closure = [
-            copies.get(array, layouts[item.value]) for item, array in zip(closure, staged.captured)
+            None if isinstance(x, Formula) else copies.get(x, layouts[item.value])
+            for item, x in zip(closure, staged.captured)
         ]
-        everything = [*leaves, *self._closure]
-        self.shared: dict[str, int] = {}
+        self._formulas = [
+            (index[item], x, item.value.dtype.type)
+            for item, x in zip(closure, staged.captured)
+            if isinstance(x, Formula)
+        ]
+        has_numbers = any(self._types[i] in NUMBERS for i in staged.specs)
+        self._calculate = calculator(program) if has_numbers else None
+        everything, _ = self._given(call)
+        self._shared: dict[str, int] = {}
         self._moves = [
             (index[item], move)
             for item in program.fed
@@ -106,11 +115,10 @@ class Binding:
                 watched.append(i)
         self._idle, self._watched = _picker(idle), _picker(watched)
         self._statics = _picker([i for i in range(len(leaves)) if i not in specs])
-        self._expected = self._observe(leaves)
+        self._expected_statics, self._expected = self._statics(leaves), self._observe(leaves)
 
     def _observe(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         return (
-            self._statics(leaves),
             list(map(_describe, self._watched(leaves))),
             list(map(_aval, self._idle(leaves))),
         )
@@ -120,7 +128,26 @@ class Binding:
             call.structure == self._structure
             and list(map(type, call.leaves)) == self._types
             and self._observe(call.leaves) == self._expected
+            and self._has_statics(self._statics(call.leaves))
+            and (self._calculate is None or self._calculate(call.leaves) is not None)
         )
+
+    def _has_statics(self, statics: Sequence[Any]) -> bool:
+        expected = self._expected_statics
+        return all(map(operator.is_, statics, expected)) or all(map(is_same, statics, expected))
+
+    def _given(self, call: Call) -> tuple[list[Any], dict[Formula, Any]]:
+        """What the program may read, before it is placed; and the values of the formulas."""
+        given = call.leaves + self._closure
+        values = (self._calculate and self._calculate(call.leaves)) or {}
+        for i, formula, convert in self._formulas:
+            given[i] = convert(values[formula])
+        return given, values
+
+    def shared(self, call: Call) -> dict[str, Any]:
+        """The leaves that all processes must pass alike, by name."""
+        given, _ = self._given(call)
+        return {name: given[i] for name, i in self._shared.items()}
 
     def still_fits(self, call: Call) -> bool:
         """The part of `matches` that is left to the executable."""
@@ -156,9 +183,9 @@ class Binding:
             and not self.program.plan.is_large(item.value)
             and item.output is None
         ):
-            self.shared[item.name] = index
+            self._shared[item.name] = index
             return functools.partial(_replicate, layout=layout, dtype=dtype)
-        if type(leaf) in NUMBERS:
+        if type(leaf) in NUMBERS or isinstance(leaf, np.generic):
             return lambda x: _replicate(x, layout, dtype) if several else np.asarray(x, dtype)
         return lambda x: self._copies.get(x, layout)
 
@@ -169,6 +196,7 @@ class Binding:
         computed = {output: i for i, output in enumerate(program.computed)}
         outputs, picks, self._constants = iter(enumerate(analysis.graph.outputs)), [], []
         self._slots: list[tuple[int, int]] = []
+        self._as_arrays: list[int] = []
         self.sources: list[Input | None] = []
         state = {item.output: item for item in analysis.inputs}
         for position, leaf in enumerate(analysis.staged.leaves):
@@ -181,12 +209,15 @@ class Binding:
                 # Frozen weights come back as placed, so that they are not moved again.
                 placed = analysis.trains and item.output == output and self._is_array(index[item])
                 picks.append(len(computed) + index[item] + (0 if placed else count))
+                if not self._is_array(index[item]):
+                    self._as_arrays.append(index[item])
             else:
                 picks.append(len(computed) + 2 * count + len(self._constants))
                 self._constants.append(leaf)
                 if isinstance(leaf, Slot):
                     self._slots.append((position, leaf.index))
         self._result = _picker(picks)
+        self._returned = [(i, x) for i, x in enumerate(self._constants) if isinstance(x, Formula)]
         sizes = {
             i: item.value.size for i, item in enumerate(self.sources) if item and item.replaced
         }
@@ -207,7 +238,7 @@ class Binding:
         """The leaves of the result, and the step's own new state. `feedback` gets its errors."""
         program = self.program
         executable = program.executable  # whatever can fail does so before anything is moved
-        given = call.leaves + self._closure
+        given, values = self._given(call)
         placed = given.copy()
         if not self._checked_buffers:
             _require_alive(program, call)
@@ -233,7 +264,12 @@ class Binding:
         count = len(program.computed)
         for i, layout in self._padded:
             outputs[i] = as_leaf(outputs[i], layout)
-        return self._result([*outputs[:count], *placed, *given, *self._constants]), outputs[count:]
+        for i in self._as_arrays:  # a number that the step returns as an array, as `jax.jit` does
+            given[i] = jnp.asarray(given[i])
+        constants = self._constants.copy()
+        for i, formula in self._returned:
+            constants[i] = values[formula]
+        return self._result([*outputs[:count], *placed, *given, *constants]), outputs[count:]
 
     def _has_deleted(self, args: Sequence[Any]) -> bool:
         if self._by_type is None:
@@ -274,6 +310,21 @@ class Binding:
         if call.objects:
             call.objects.write(call.roots, variables)
         return result
+
+
+def calculator(program: Program) -> Calculator:
+    """Does the Python arithmetic that `program` needs, and tells the calls that it cannot serve."""
+    staged = program.analysis.staged
+    fed, returned = (
+        [x for x in xs if isinstance(x, Formula)] for xs in (staged.captured, staged.leaves)
+    )
+    integers = [
+        item.leaf
+        for item in program.analysis.inputs
+        if item.leaf is not None and staged.specs[item.leaf] == spec_of(0)
+        if item in program.fed or item.value in program.analysis.graph.outputs
+    ]
+    return Calculator(staged.arithmetic, fed, returned, integers)
 
 
 def _held(leaf: Any) -> Any:

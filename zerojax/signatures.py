@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from zerojax.compiler.call import Call, Spec, spec_of
+from zerojax.binding import calculator
+from zerojax.compiler.call import NUMBERS, Call, Spec, is_same, spec_of
 from zerojax.compiler.graph import Value
 from zerojax.compiler.program import Program
 from zerojax.distributed.arrays import is_key
@@ -28,12 +29,16 @@ class Signature:
         self.program, self.choice, self._structure = program, choice, call.structure
         self.has_run = False
         specs = program.analysis.staged.specs
-        self._statics = {i: (type(x), x) for i, x in enumerate(call.leaves) if i not in specs}
+        self._statics = {i: x for i, x in enumerate(call.leaves) if i not in specs}
+        self._arrays = [i for i in specs if type(call.leaves[i]) not in NUMBERS]
+        self._calculate = calculator(program)
         self._inputs = [item for item in program.analysis.inputs if item.leaf is not None]
         self._specs = _specs(call.leaves, list(specs))
-        parts = [*map(str, self._specs), *(repr(x) for _, x in self._statics.values())]
+        parts = [*map(str, self._specs), *map(repr, self._statics.values())]
         names = [item.name for item in self._inputs] + ["static"] * len(self._statics)
         self.text = ", ".join(f"{name}: {part}" for name, part in zip(names, parts))
+        if conditions := program.analysis.staged.arithmetic.conditions:
+            self.text += f", read from Python numbers: {[x.value for x in conditions]}"
         if program.devices.processes > 1:  # a seed, say, that each process has compiled in
             self.text += f", constants in the step: {_digest(program.analysis.graph.constants())}"
 
@@ -42,9 +47,9 @@ class Signature:
         leaves = call.leaves
         if call.structure != self._structure:
             return False
-        if any(
-            type(leaves[i]) is not kind or leaves[i] != x for i, (kind, x) in self._statics.items()
-        ):
+        if not all(is_same(leaves[i], x) for i, x in self._statics.items()):
+            return False
+        if any(type(leaves[i]) in NUMBERS for i in self._arrays) or self._calculate(leaves) is None:
             return False
         specs = _specs(leaves, list(self.program.analysis.staged.specs))
         accepted = True

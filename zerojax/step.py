@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, Mesh
 from zerojax import distributed
 from zerojax.binding import Binding, Copies
 from zerojax.compiler import _compat
-from zerojax.compiler.analysis import Input, analyse
+from zerojax.compiler.analysis import Analysis, Input, analyse
 from zerojax.compiler.call import Call, Flattener, require_hashable, spec_of
 from zerojax.compiler.devices import Devices
 from zerojax.compiler.layout import Layout
@@ -186,8 +186,7 @@ class Step:
         program, ledger = binding.program, self._ledger
         watch = self._watch if program.analysis.trains else None
         if self._guard:
-            shared = {name: call.leaves[i] for name, i in binding.shared.items()}
-            self._guard.check(signature.text, shared)
+            self._guard.check(signature.text, binding.shared(call))
         if watch:
             watch.before(args, kwargs)
         leaves, own = binding.run(call, self._own_arrays(program), self.feedback)
@@ -245,7 +244,9 @@ class Step:
     def _subject(self, call: Call) -> Subject:
         devices, options, given = self.devices, self._asked, set(self._explicit)
         stager = Stager.on(devices, self._fn, call, options.axis_name)
+        stager.skips = bool(options.skips)
         analysis = analyse(stager, options, devices.feeders)
+        _feed_formulas(analysis, call.names(self._fn) if analysis.staged.computed else ())
         if self._config:
             implied = self._config.for_step(analysis.rows, devices.count, analysis.trains)
             implied = {name: value for name, value in implied.items() if name not in self._explicit}
@@ -320,6 +321,17 @@ class Step:
             item if item and (spec := spec_of(leaf)) and spec.shape == item.value.shape else None
             for item, leaf in zip(found, leaves)
         ]
+
+
+def _feed_formulas(analysis: Analysis, names: Sequence[str]) -> None:
+    """Makes inputs of the values that Python computes from the numbers of each call."""
+    graph, computed = analysis.graph, analysis.staged.computed
+    graph.ops = [op for op in graph.ops if computed.keys().isdisjoint(op.outs)]
+    for number, (value, formula) in enumerate(computed.items()):
+        sources = ", ".join(names[i] for i in sorted(formula.leaves))
+        graph.inputs.append(value)
+        analysis.inputs.append(Input(value, f"<number {number}, from {sources}>", None))
+        analysis.staged.captured.append(formula)
 
 
 def step_of(leaves: Sequence[Any]) -> Step | None:

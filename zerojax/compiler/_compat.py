@@ -47,12 +47,16 @@ def is_tracing() -> bool:
     return not core.trace_state_clean()
 
 
-def register_array_like(cls: type, to_array: Callable[[Any], jax.Array]) -> None:
+def register_array_like(
+    cls: type,
+    to_array: Callable[[Any], jax.Array],
+    to_type: Callable[[Any], Any] = lambda x: core.ShapedArray(x.shape, x.dtype),
+) -> None:
     """Lets JAX take instances of `cls`, which have a shape and a dtype, wherever it takes arrays.
 
     Registering a pytree would not do: tree maps would then see what is inside the instance.
     """
-    core.pytype_aval_mappings[cls] = lambda x: core.ShapedArray(x.shape, x.dtype)
+    core.pytype_aval_mappings[cls] = to_type
     dtypes.register_canonicalize_value_handler(cls, to_array)
 
 

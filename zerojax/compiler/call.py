@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -42,6 +42,28 @@ def spec_of(leaf: Any) -> Spec | None:
         return None
     dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
     return Spec(tuple(leaf.shape), dtype, getattr(leaf, "weak_type", False))
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two static values trace alike. 2 and 2.0, 1 and True, or 0.0 and -0.0 do not."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, float | complex | np.inexact):
+        return repr(a) == repr(b)  # which also makes NaN equal to itself
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    if isinstance(a, Static):
+        return is_same(a.value, b.value)
+    if a != b:
+        return False
+    if isinstance(a, Mapping):
+        return all(is_same(a[key], b[key]) for key in a)
+    if dataclasses.is_dataclass(a):
+        names = [field.name for field in dataclasses.fields(a) if field.compare]
+        return all(is_same(getattr(a, name, None), getattr(b, name, None)) for name in names)
+    return True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -54,7 +54,10 @@ class Objects:
         self.paths: Sequence[Any] = flat.paths
         self._holders: Sequence[Any] = flat.leaves
         self._forms = [jax.tree.structure(holder) for holder in self._holders]
-        self.structure = (self._graphdef, self._forms)
+        # A graph definition takes an attribute of 2 for one of 2.0, or of True.
+        nodes = (node for _, node in nnx.iter_graph(list(roots), graph=True))
+        numbers = [repr(node) for node in nodes if isinstance(node, int | float)]
+        self.structure = (self._graphdef, self._forms, numbers)
         self._getters = [h.get_raw_value if is_variable(h) else lambda h=h: h for h in flat.leaves]
 
     def values(self) -> list[Any]:

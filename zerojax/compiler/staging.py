@@ -5,7 +5,9 @@ import dataclasses
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from numbers import Real
 from typing import Any
 
 import jax
@@ -13,10 +15,22 @@ from jax import tree_util
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from zerojax.compiler import annotations, pmean
-from zerojax.compiler.call import ARRAYS, NUMBERS, Call, Slot, Spec, Static, paths_of, spec_of
+from zerojax.compiler import annotations, counters, likeness, pmean
+from zerojax.compiler.arithmetic import Arithmetic, Formula, fits
+from zerojax.compiler.call import (
+    ARRAYS,
+    NUMBERS,
+    Call,
+    Slot,
+    Spec,
+    Static,
+    is_same,
+    paths_of,
+    spec_of,
+)
 from zerojax.compiler.devices import Devices, names_in, with_auto_axes
-from zerojax.compiler.graph import Graph, Split, prune
+from zerojax.compiler.graph import Graph, Split, Value, prune
+from zerojax.compiler.number import Recorder, formula_of, is_number
 from zerojax.compiler.trace import trace
 from zerojax.errors import StepError, ZeroJaxError
 from zerojax.padded import sharding_of
@@ -24,6 +38,7 @@ from zerojax.padded import sharding_of
 # JAX raises plain errors for these, so only their words tell them from the user's own.
 _ABOUT_THE_MESH = re.compile("mesh|sharding|PartitionSpec", re.IGNORECASE)
 _UNKNOWN_AXIS = re.compile(r"Resource axis: (\S+) of ")
+_MAX_ROUNDS = 8  # traces that are spent on finding out which numbers are static
 
 
 @dataclasses.dataclass
@@ -33,10 +48,14 @@ class Staged:
     Attributes:
       specs: The type of each leaf that is an input, by its index in the call, in input order.
       tree: The structure of `(result, values of the NNX objects' variables)`.
-      leaves: The static leaves of that tree, with None for each output of the graph.
-      captured: Arrays from the step's closure, for the inputs that follow those of `specs`.
+      leaves: The static leaves of that tree, with None for each output of the graph, and a
+        `Formula` for each number that Python computes from those of the call.
+      captured: Arrays from the step's closure and formulas, for the inputs after those of `specs`.
       under_mesh: Whether the step needed a mesh around it.
       types: The spec in the type of each output, if the step was traced under Explicit axes.
+      arithmetic: What the step did with its Python numbers.
+      computed: The values of the graph that Python computes from those numbers. Each is defined
+        by an operation that is right for the traced call alone, until it is made an input.
     """
 
     graph: Graph
@@ -46,6 +65,8 @@ class Staged:
     captured: list[Any] = dataclasses.field(default_factory=list)
     under_mesh: bool = False
     types: list[P] = dataclasses.field(default_factory=list)
+    arithmetic: Arithmetic = dataclasses.field(default_factory=Arithmetic)
+    computed: dict[Value, Formula] = dataclasses.field(default_factory=dict)
 
     def output_paths(self) -> list[tuple[Any, ...]]:
         return [path for path, leaf in zip(paths_of(self.tree), self.leaves) if leaf is None]
@@ -62,6 +83,10 @@ class Stager:
       model: How the user splits each leaf over the model axes, by its index in the call.
       data_axes: Those of `mesh`.
       types: The spec in the type of each leaf. Only set for a step that needs Explicit axes.
+      skips: Whether an update may be skipped, which has to hold the step's counters back too.
+      python: The leaves that the step is to see as Python numbers even where they are traced.
+      indices: Whether the step indexes by one of them.
+      counters: Those that come back as arrays, with one added.
     """
 
     fn: Callable[..., Any]
@@ -72,6 +97,10 @@ class Stager:
     model: dict[int, Split] = dataclasses.field(default_factory=dict)
     data_axes: tuple[str, ...] = ()
     types: dict[int, P] | None = None
+    skips: bool = False
+    python: frozenset[int] = frozenset()
+    indices: bool = False
+    counters: frozenset[int] = frozenset()
 
     @classmethod
     def on(
@@ -85,26 +114,95 @@ class Stager:
         return cls(fn, call, axis_name, mesh, bool(devices.model_axes), model, data_axes)
 
     def first(self) -> Staged:
-        """Traces with as many Python numbers as possible left free to change between calls."""
+        """Traces with as many Python numbers as possible left free to change between calls.
+
+        The trace with the real numbers says what the step does, and one with stand-ins is taken
+        only if it does the same.
+        """
         leaves = self.call.leaves
         specs = {i: spec for i, leaf in enumerate(leaves) if (spec := spec_of(leaf))}
-        groups: dict[Any, dict[int, Spec]] = {}
-        for i, argument in enumerate(self.call.arguments()):
-            if type(leaves[i]) in NUMBERS:
-                groups.setdefault((argument, type(leaves[i])), {})[i] = specs[i]
+        numbers = {i for i in specs if type(leaves[i]) in NUMBERS}
         try:
-            return self.settle(specs, check=True)
+            plain = self.settle(_without(specs, numbers), check=True)
         except Exception as error:
-            if isinstance(error, ZeroJaxError) or not groups:
+            if isinstance(error, ZeroJaxError) or not numbers:
                 raise
-        # Some number sets a shape or picks a branch. What fails with all of them static is the
-        # user's own error.
-        specs = {i: spec for i, spec in specs.items() if type(leaves[i]) not in NUMBERS}
-        staged = self.settle(specs, check=True)
-        for group in list(groups.values()) if len(groups) > 1 else ():
+            return self._as_under_jit(specs, numbers, error)
+        self.python = frozenset(numbers)
+        staged = self._freed(plain, specs, numbers)
+        if staged is None:
+            staged, groups = plain, defaultdict(set)
+            for i, argument in enumerate(self.call.arguments()):
+                if i in numbers:
+                    groups[argument, type(leaves[i])].add(i)
+            for group in groups.values() if len(groups) > 1 else ():
+                staged = self._freed(plain, specs, group | numbers & set(staged.specs)) or staged
+        self.counters = counters.find(staged, self.skips)
+        if computed_on := self.counters - counters.find(staged, skips=False):
+            # What the step computes from a counter has to follow it to the devices.
             with contextlib.suppress(Exception):
-                staged = self.at(dict(sorted((staged.specs | group).items())))
-        return staged
+                self.python -= computed_on
+                return self.at(staged.specs)
+            self.python, self.counters = frozenset(numbers), self.counters - computed_on
+        return counters.count_on_devices(staged, self.counters)
+
+    def _freed(self, plain: Staged, specs: dict[int, Spec], free: set[int]) -> Staged | None:
+        """A trace that has stand-ins for the numbers in `free`, less those that prove static."""
+        before = self.indices
+        for _ in range(_MAX_ROUNDS):
+            if not free:
+                return plain
+            recorders: list[Recorder] = []
+            with contextlib.suppress(Exception):  # with the real numbers it works
+                staged = self._trace(_without(specs, self.python - free), True, recorders)
+                if not recorders[0].read and self._agree(plain, staged):
+                    return staged
+            if static := free & (recorders[0].read or self._namesakes(recorders[0].asked)):
+                free = free - static
+            elif self.indices or not any(type(self.call.leaves[i]) is int for i in free):
+                break
+            else:
+                self.indices = True
+        self.indices = before
+        return None
+
+    def _namesakes(self, leaves: Collection[int]) -> set[int]:
+        """If one layer's `heads` sets a shape, so will the others', and each would cost a trace."""
+        names = [(*path[:2], path[-1]) for path in self.call.paths()]
+        wanted = {names[i] for i in leaves}
+        return {i for i, name in enumerate(names) if name in wanted}
+
+    def _agree(self, plain: Staged, staged: Staged) -> bool:
+        results = [x.value if isinstance(x, Formula) else x for x in staged.leaves]
+        if staged.tree != plain.tree or list(map(type, results)) != list(map(type, plain.leaves)):
+            return False
+        if not all(is_same(a, b) for a, b in zip(results, plain.leaves) if isinstance(a, Real)):
+            return False
+        numbers = {value: formula.value for value, formula in staged.computed.items()}
+        inputs = zip(staged.specs, staged.graph.inputs)
+        numbers |= {value: self.call.leaves[i] for i, value in inputs if i in self.python}
+        sites = likeness.differences(plain.graph, staged.graph, numbers)
+        # A line that draws from NumPy's generator, say, differs between any two traces.
+        return not sites or sites <= likeness.differences(
+            plain.graph, self.at(plain.specs).graph, {}
+        )
+
+    def _as_under_jit(self, specs: dict[int, Spec], numbers: set[int], error: Exception) -> Staged:
+        """For a step that fails on Python numbers, as it counts on `jax.jit` to make arrays."""
+        large = [i for i in sorted(numbers) if not fits(self.call.leaves[i])]
+        try:
+            return self.settle(_without(specs, large), check=True)
+        except ZeroJaxError:
+            raise
+        except Exception:
+            pass
+        if large and isinstance(error, OverflowError):
+            raise StepError(
+                f"{self.call.names(self.fn)[large[0]]} is {self.call.leaves[large[0]]}, and the "
+                f"step makes an array of it, which as {specs[large[0]].dtype} cannot hold it. Pass "
+                "a float, or divide it in Python first."
+            ) from error
+        raise error
 
     def settle(self, specs: dict[int, Spec], check: bool = False) -> Staged:
         """`at`, under the least of the mesh that the step is content with. Later traces keep it.
@@ -172,15 +270,25 @@ class Stager:
 
     def at(self, specs: dict[int, Spec], check: bool = False) -> Staged:
         """Traces with the leaves in `specs` as inputs of those types, and the others static."""
+        return counters.count_on_devices(self._trace(specs, check, []), self.counters)
+
+    def _trace(self, specs: dict[int, Spec], check: bool, recorders: list[Recorder]) -> Staged:
+        """Adds to `recorders`, which say what the step did to its numbers even if it fails."""
         staged = Staged(Graph([], [], []), specs, None, [], under_mesh=self.under_mesh)
 
         def flat(*arrays: Any) -> list[Any]:
-            staged.leaves, staged.tree = self.run(dict(zip(specs, arrays)))
-            outputs = [leaf for leaf in staged.leaves if _is_array(leaf)]
-            staged.leaves = [None if _is_array(leaf) else leaf for leaf in staged.leaves]
-            staged.types = (
-                [jax.typeof(x).sharding.spec for x in outputs] if self.types is not None else []
-            )
+            recorders.append(recorder := Recorder(self.indices))
+            given = {
+                i: recorder.leaf(i, self.call.leaves[i], x) if i in self.python else x
+                for i, x in zip(specs, arrays)
+            }
+            leaves, tree = self.run(given)
+            leaves = list(map(formula_of, leaves))
+            outputs = list(filter(_is_array, leaves))
+            if len(recorders) == 1:  # a second trace only serves to check the first
+                staged.leaves, staged.tree = [None if _is_array(x) else x for x in leaves], tree
+                if self.types is not None:
+                    staged.types = [jax.typeof(x).sharding.spec for x in outputs]
             return outputs
 
         def abstract(index: int) -> jax.ShapeDtypeStruct:
@@ -195,11 +303,18 @@ class Stager:
             return trace(lambda *xs: flat(*xs), list(map(abstract, specs)), axis_env)
 
         mesh = self.mesh if self.under_mesh else jax.sharding.get_abstract_mesh()
-        with jax.sharding.use_abstract_mesh(with_auto_axes(mesh) if self.types is None else mesh):
-            staged.graph = (
-                pmean.without(traced, self.axis_name, check) if self.axis_name else traced()
-            )
-        prune(staged.graph)
+        mesh = with_auto_axes(mesh) if self.types is None else mesh
+        try:
+            with jax.sharding.use_abstract_mesh(mesh):
+                staged.graph = (
+                    pmean.without(traced, self.axis_name, check) if self.axis_name else traced()
+                )
+            prune(staged.graph)
+            staged.arithmetic = recorders[0].arithmetic
+            staged.computed = recorders[0].finish(staged.graph, recorders[1:])
+        finally:
+            for recorder in recorders:
+                recorder.close()
         for index, value in zip(specs, staged.graph.inputs):
             value.model = self.model.get(index, ())
         return staged
@@ -238,6 +353,10 @@ class Stager:
             ) from error
 
 
+def _without(specs: dict[int, Spec], leaves: Collection[int]) -> dict[int, Spec]:
+    return {i: spec for i, spec in specs.items() if i not in leaves}
+
+
 def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, ARRAYS) and spec_of(leaf) is not None
 
@@ -248,5 +367,8 @@ def _loose_variables(arguments: Any, is_root: Callable[[Any], bool]) -> list[Any
         return []
     from zerojax.compiler.nnx import is_variable
 
-    found = jax.tree.leaves(arguments, is_leaf=lambda x: is_root(x) or is_variable(x))
-    return [x for x in found if is_variable(x) and not is_root(x)]
+    def is_loose(x: Any) -> bool:  # Flax's test would count as the step's look at a number
+        return not (is_number(x) or is_root(x)) and is_variable(x)
+
+    found = jax.tree.leaves(arguments, is_leaf=lambda x: is_root(x) or is_loose(x))
+    return list(filter(is_loose, found))
