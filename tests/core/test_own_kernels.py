@@ -249,6 +249,23 @@ def test_a_kernel_by_rows_goes_with_other_options(options, grid):
 
 
 @ci
+@pytest.mark.parametrize("way", ["tensor parallelism", "set_mesh"])
+def test_kernels_that_were_traced_under_a_mesh(way):
+    def both(x):
+        return reads_its_position(under_vmap(centred_in_blocks(x)))
+
+    step, args = step_with(both), (steps.state_of(), steps.batch())
+    expected = jax.jit(step)(*args)
+    mesh = steps.mesh(4) if way == "set_mesh" else topology.tensor_mesh(2)
+    wrapped = zerojax.wrap(
+        step, mesh=mesh, stage=3, min_shard_size=512, shard_group=2, donate=False
+    )
+    with jax.set_mesh(mesh if way == "set_mesh" else None), pytest.warns(ZeroJaxWarning):
+        steps.assert_close(wrapped(*args), expected, atol=2e-5)
+        assert grids(wrapped, *args) == [(2,), (6, 3), (8,)] * 2
+
+
+@ci
 def test_micro_batches_that_would_cut_a_block_are_refused():
     with pytest.raises(StepError, match=r"`pallas_call` at .*test_own_kernels.py"):
         check(centred_in_blocks, microbatches=3)

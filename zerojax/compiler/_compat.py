@@ -10,6 +10,7 @@ import jax
 from jax._src import core, dtypes
 from jax._src.lib import version as jaxlib_version
 from jax._src.state import types as state
+from jax.interpreters import mlir
 
 # Later versions raise when an executable is given a deleted array.
 CRASHES_ON_DELETED_ARRAYS = jax.__version_info__ < (0, 11, 2)
@@ -58,6 +59,32 @@ def register_array_like(
     """
     core.pytype_aval_mappings[cls] = to_type
     dtypes.register_canonicalize_value_handler(cls, to_array)
+
+
+# Gives an array the type that it would have under the current mesh. It computes nothing.
+_retype_p = core.Primitive("retype")
+_retype_p.skip_canonicalization = True
+_retype_p.def_abstract_eval(lambda x: core.ShapedArray(x.shape, x.dtype, x.weak_type))
+mlir.register_lowering(_retype_p, lambda _, x: [x])
+
+
+def under_traced_mesh(fn: Callable[..., Any], params: dict[str, Any]) -> Callable[..., Any]:
+    """`fn`, for use inside a `shard_map`, though the jaxprs in `params` were traced outside one.
+
+    Their equations remember the mesh of that trace, and refuse arrays that are typed by another.
+    """
+    first = next((eqn for jaxpr in core.jaxprs_in_params(params) for eqn in jaxpr.eqns), None)
+    if first is None:
+        return fn
+    with first.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+
+    def retyped(*arrays: Any) -> list[Any]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            results = fn(*map(_retype_p.bind, arrays))
+        return jax.tree.map(_retype_p.bind, results)
+
+    return fn if mesh.empty else retyped
 
 
 def written_refs(jaxpr: Any) -> set[int] | None:

@@ -67,7 +67,7 @@ def _axis(value: Value) -> int | None:
 
 def _bound(op: Op) -> Callable[..., Any]:
     assert op.fn is not None
-    return functools.partial(op.fn, **op.params)
+    return _compat.under_traced_mesh(functools.partial(op.fn, **op.params), op.params)
 
 
 def _split(op: Op, devices: Devices, microbatches: int) -> None:
@@ -85,6 +85,7 @@ def _split(op: Op, devices: Devices, microbatches: int) -> None:
         raise grids.NotShownError("none of its operands has the batch's rows")
     shapes = [value.shape for value in values]
     on_part = functools.partial(_on_part, op.fn, op.params, along, shapes, axes)
+    on_part = _compat.under_traced_mesh(on_part, op.params)
     specs = [devices.rows(axis) for axis in axes]
     op.fn = devices.on_all_axes(on_part, tuple(specs[: len(op.ins)]), specs[len(op.ins) :])
     op.name, op.params = name, {}
