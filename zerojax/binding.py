@@ -6,6 +6,7 @@ Python work for each leaf of the state.
 
 import collections
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,11 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zerojax import distributed
+from zerojax import aliases, distributed
 from zerojax.compiler import _compat
 from zerojax.compiler.analysis import Input
 from zerojax.compiler.arithmetic import Calculator, Formula
 from zerojax.compiler.call import NUMBERS, Call, Slot, is_same, spec_of
+from zerojax.compiler.classify import Role
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.program import Program
 from zerojax.disk.leaf import OnDisk
@@ -51,6 +53,9 @@ class Binding:
     Attributes:
       sources: For each leaf of the result, the input that it is the new value of, if any.
       witness: The position of the largest of those. While it lives, so does the state.
+      weights: Picks the trained weights from the leaves of the result.
+      frozen: The name of each frozen weight, and its position in the call and in the result.
+      moves_frozen: Whether any of these comes back as a copy.
     """
 
     def __init__(self, program: Program, call: Call, copies: "Copies") -> None:
@@ -88,10 +93,7 @@ class Binding:
         ]
         self._fed = _picker([index[item] for item in program.fed])
         self._donated_indices = [index[item] for item in program.donated]
-        self._donated = _picker(self._donated_indices)
-        others = set(index.values()) - set(self._donated_indices)
-        self._kept = _picker(sorted(others))
-        self._checked_buffers = False
+        self._aliases: aliases.Aliases | None = None
         self._by_type: list[tuple[Any, Any]] | None = None
         self._replaces_on_mesh = [
             i
@@ -223,6 +225,15 @@ class Binding:
         }
         sizes = {i: size for i, size in sizes.items() if picks[i] < len(computed)}
         self.witness = max(sizes, key=sizes.__getitem__, default=None)
+        roles = [item and item.role for item in self.sources]
+        self.weights = _picker([i for i in sizes if roles[i] is Role.PARAMETER])
+        self.frozen = [
+            (item.name, item.leaf, i)
+            for i, item in enumerate(self.sources)
+            if item and item.leaf is not None and item.role is Role.FROZEN
+        ]
+        self.moves_frozen = not dict(self._moves).keys().isdisjoint(x[1] for x in self.frozen)
+        self._state = _picker([picks[i] for i in sizes])
         self._padded = [
             (i, x)
             for i, x in enumerate(program.results)
@@ -240,7 +251,7 @@ class Binding:
         executable = program.executable  # whatever can fail does so before anything is moved
         given, values = self._given(call)
         placed = given.copy()
-        if not self._checked_buffers:
+        if self._aliases is None:
             _require_alive(program, call)
         compression = program.compression
         errors = feedback.lend(compression, given) if compression else ()
@@ -264,6 +275,7 @@ class Binding:
         count = len(program.computed)
         for i, layout in self._padded:
             outputs[i] = as_leaf(outputs[i], layout)
+        aliases.note_returned(self._state(outputs))
         for i in self._as_arrays:  # a number that the step returns as an array, as `jax.jit` does
             given[i] = jnp.asarray(given[i])
         constants = self._constants.copy()
@@ -283,22 +295,17 @@ class Binding:
 
     def _spent(self, leaves: Sequence[Any]) -> set[int]:
         """The donated leaves that are on the mesh in another layout, and only once in the call."""
-        holders = collections.Counter(map(_buffer, leaves))
-        return {i for i in self._replaces_on_mesh if holders[_buffer(leaves[i])] == 1}
+        held = list(map(aliases.buffers, leaves))
+        holders = collections.Counter(itertools.chain.from_iterable(held))
+        return {i for i in self._replaces_on_mesh if all(holders[x] == 1 for x in held[i])}
 
     def _separate(self, leaves: list[Any]) -> None:
         """Copies each donated buffer that the call also holds in another place."""
-        identify: Callable[[Any], Any] = id if self._checked_buffers else _buffer
-        donated = set(map(identify, self._donated(leaves)))
-        seen = set(map(identify, self._kept(leaves)))
-        self._checked_buffers = True
-        if len(donated) == len(self._donated_indices) and donated.isdisjoint(seen):
-            return
-        for i, item in zip(self._donated_indices, self.program.donated):
-            if (identity := identify(leaves[i])) in seen:
-                layout = self.program.plan.layouts[item.value]
-                leaves[i] = as_leaf(jax.device_put(stored(leaves[i]), may_alias=False), layout)
-            seen.add(identity)
+        self._aliases = self._aliases or aliases.Aliases(leaves, self._donated_indices)
+        for i in self._aliases.among(leaves):
+            item = self.program.donated[self._donated_indices.index(i)]
+            layout = self.program.plan.layouts[item.value]
+            leaves[i] = as_leaf(jax.device_put(stored(leaves[i]), may_alias=False), layout)
 
     def rebuild(self, call: Call, leaves: Sequence[Any]) -> Any:
         """What the step returns. Its NNX arguments are brought up to date."""
@@ -330,14 +337,6 @@ def calculator(program: Program) -> Calculator:
 def _held(leaf: Any) -> Any:
     """`stored`, without reading from disk."""
     return leaf if isinstance(leaf, OnDisk) else stored(leaf)
-
-
-def _buffer(leaf: Any) -> Any:
-    """Two arrays can share memory, as after a `device_put` that had nothing to do."""
-    data = _held(leaf)
-    if not isinstance(data, jax.Array) or not data.size or data.is_deleted():
-        return id(data)
-    return data.addressable_data(0).unsafe_buffer_pointer()
 
 
 def _require_alive(program: Program, call: Call) -> None:

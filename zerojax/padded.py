@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -52,6 +52,10 @@ class Leaf:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        # Python would otherwise index until that fails, and JAX clamps an index instead.
+        return iter(self.__jax_array__())
 
     def __jax_array__(self) -> jax.Array:
         data: Any = self.data
@@ -126,8 +130,10 @@ def _operator(fn: Callable[..., Any], reflected: bool = False) -> Callable[..., 
     return method
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+for _name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"):
+    setattr(Leaf, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+    setattr(Leaf, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in ("neg", "pos", "abs", "invert", "getitem", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Leaf, f"__{_name}__", _operator(getattr(operator, _name)))
-    setattr(Leaf, f"__r{_name}__", _operator(getattr(operator, _name), reflected=True))
-for _name in ("neg", "abs", "getitem", "eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Leaf, f"__{_name}__", _operator(getattr(operator, _name)))
+setattr(Leaf, "__bool__", _operator(bool))  # noqa: B010  (its length would make it true)

@@ -27,7 +27,7 @@ class Signature:
 
     def __init__(self, call: Call, program: Program, choice: "Choice | None" = None) -> None:
         self.program, self.choice, self._structure = program, choice, call.structure
-        self.has_run = False
+        self.has_run = self.has_trained = False
         specs = program.analysis.staged.specs
         self._statics = {i: x for i, x in enumerate(call.leaves) if i not in specs}
         self._arrays = [i for i in specs if type(call.leaves[i]) not in NUMBERS]

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from zerojax import distributed
+from zerojax import bases, distributed
 from zerojax.binding import Binding, Copies
 from zerojax.compiler import _compat
 from zerojax.compiler.analysis import Analysis, Input, analyse
@@ -111,6 +111,7 @@ class Step:
         self._copies, self._ledger = Copies(), Ledger(options)
         self._returned: tuple[Sequence[Input | None], list[int], Any] = ((), [], None)
         self._calls = 0
+        self._lineage = bases.Lineage()
         self._watch = config and config.watch(self)
         _STEPS.add(self)
 
@@ -202,6 +203,11 @@ class Step:
             ledger.record(own, program.guard.checked)
         if program.analysis.trains:
             ledger.steps += 1
+            if binding.moves_frozen or not signature.has_trained:
+                frozen = [(name, call.leaves[i], leaves[j]) for name, i, j in binding.frozen]
+                self._lineage.passed(frozen, (item.name for item in program.analysis.inputs))
+                signature.has_trained = True
+            self._lineage.trained(binding.weights(leaves))
             witness = weakref.ref(leaves[binding.witness]) if binding.witness is not None else None
             self._returned = binding.sources, list(map(id, leaves)), witness
         result = binding.rebuild(call, leaves)

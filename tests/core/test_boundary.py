@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import weakref
 
 import jax
@@ -404,3 +405,29 @@ def test_a_second_wrap_lowers_to_the_same_program_for_the_persistent_cache():
     options = {"stage": 3, "microbatches": 2, "precision": "bf16", "remat": "layers"}
     texts = [wrap(train_step, **options).lower(state_of(), batch()).as_text() for _ in range(2)]
     assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("placed", [False, True])
+def test_each_run_may_start_with_one_array_in_two_places(placed):
+    def step(params, average, batch):
+        params = jax.tree.map(lambda p, g: p - g, params, jax.grad(steps.mse)(params, batch))
+        return params, jax.tree.map(lambda a, p: 0.9 * a + 0.1 * p, average, params)
+
+    wrapped = wrap(step, stage=0)
+    everywhere = NamedSharding(wrapped.mesh, P())
+    for seed in range(3):
+        params = steps.weights(seed)
+        expected = step(params, params, batch())
+        # Two copies on all devices, which may share the memory of the first one.
+        twins = [jax.device_put(params, everywhere) if placed else params for _ in range(2)]
+        assert_close(wrapped(*twins, batch()), expected)
+
+
+def test_a_padded_leaf_iterates_and_combines_as_an_array():
+    array = np.arange(129 * 129).reshape(129, 129)
+    leaf = zerojax.init(lambda: jnp.asarray(array, np.int32), mesh=steps.mesh(4))
+    assert type(leaf).__name__ == "Padded"
+    np.testing.assert_array_equal(list(itertools.islice(leaf, 140)), array)
+    np.testing.assert_array_equal(~leaf >> 4 & 15 | (leaf & 1), ~array >> 4 & 15 | (array & 1))
+    with pytest.raises(ValueError, match="truth value"):
+        bool(leaf)

@@ -67,6 +67,31 @@ def test_recorded_logits_and_the_way_back(kind, scan, tmp_path):
     assert hf_config.read(tmp_path / "out") == hf_config.read(tmp_path)
 
 
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_head_of_its_own_is_kept_though_the_config_says_tied(tmp_path, differs):
+    tensors = random_folder("qwen2", tmp_path)
+    head = {"lm_head.weight": tensors["model.embed_tokens.weight"] + differs}
+    safetensors.numpy.save_file(tensors | head, tmp_path / "model.safetensors")
+    assert hf_config.read(tmp_path, weights=False).tied
+    model, out = model_of(hf_config.read(tmp_path)), tmp_path / "out"
+    hf_weights.export(out, hf_weights.load(tmp_path, model), model.config, Tokenizer(), tmp_path)
+    exported = safetensors.numpy.load_file(out / "model.safetensors")
+    chex.assert_trees_all_equal(exported, tensors | head if differs else tensors)
+    assert hf_config.read(out, weights=False).tied != differs
+
+
+@pytest.mark.ci
+def test_no_tensor_is_dropped_in_silence(tmp_path):
+    tensors, file = random_folder("gpt2", tmp_path), tmp_path / "model.safetensors"
+    table = tensors["transformer.wte.weight"]
+    safetensors.numpy.save_file(tensors | {"score.weight": table, "h.0.attn.bias": table}, file)
+    with pytest.warns(zerojax.ZeroJaxWarning, match=r"no place for .*: score\.weight\.$"):
+        hf_weights.load(tmp_path, model_of(hf_config.read(tmp_path)))
+    safetensors.numpy.save_file(tensors | {"lm_head.weight": table + 1}, file)
+    with pytest.raises(zerojax.ConfigError, match=r"lm_head\.weight that differs"):
+        hf_config.read(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -9,6 +9,7 @@ import sys
 import tempfile
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import steps
@@ -231,3 +232,22 @@ def test_tune_disk_checks_the_folder_first(tmp_path, capsys):
 def test_bad_settings_are_refused(fields):
     with pytest.raises(zerojax.ConfigError, match=next(iter(fields))):
         zerojax.Disk(**({"path": "."} | fields))
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["int4", *(pytest.param(x, marks=pytest.mark.ci) for x in ("uint4", "int2", "float4_e2m1fn"))],
+)
+def test_weights_of_under_a_byte(tmp_path, dtype):
+    def step(w, base, x):
+        def loss(w):
+            return jnp.mean((x @ base.astype(jnp.float32) @ w) ** 2)
+
+        return w - 0.01 * jax.grad(loss)(w), base
+
+    base = np.random.default_rng(0).integers(-2, 2, (steps.WIDTH, 35)).astype(jnp.dtype(dtype))
+    arguments = steps.normal(0, 35, 32, scale=0.1), base, steps.batch()["x"]
+    wrapped = steps.wrap(step, 2, stage=3, offload_params=zerojax.Disk(tmp_path))
+    w, stored = wrapped(*arguments)
+    steps.assert_close(w, jax.jit(step)(*arguments)[0])
+    assert type(stored).__name__ == "OnDisk" and np.asarray(stored).tolist() == base.tolist()

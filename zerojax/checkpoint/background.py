@@ -117,6 +117,7 @@ class Save:
                 with on_all_processes(channel, self._doing):
                     if self._is_first:
                         storage.merge_arrays(staging, keys)
+                        storage.write_token(staging, self._manifest.token or "")
                         self._folder.commit(saved, self._keep)
             except (CheckpointError, jax.errors.JaxRuntimeError) as error:
                 if self._is_first:

@@ -6,6 +6,7 @@ import heapq
 import itertools
 import operator
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
@@ -13,6 +14,7 @@ from typing import Any, Self
 import jax
 from jax import lax
 
+from zerojax import bases
 from zerojax.checkpoint import contents, own, storage, values
 from zerojax.checkpoint.background import CALLERS, Save
 from zerojax.checkpoint.errors import on_all_processes
@@ -92,7 +94,10 @@ class Checkpointer:
     def numbers(self) -> list[int]:
         """The numbers of the checkpoints, ascending, once a save under way has ended."""
         self.wait()
-        return sorted({saved.number for saved in self._folder.saved()})
+        try:
+            return sorted({saved.number for saved in self._folder.saved()})
+        except OSError as error:
+            raise CheckpointError(f"Listing {self._folder.path} failed: {error}") from error
 
     def wait(self) -> None:
         """Returns once the last save is durable. Raises `CheckpointError` if it failed."""
@@ -149,10 +154,14 @@ class Checkpointer:
         leaves = contents.data_leaves(tree)
         guard.agree(f"save({number}) to {self._folder.path}", CheckpointError)
         with on_all_processes(CALLERS, f"Saving checkpoint {number}"):
+            contents.require_only_code(tree)
             entries = [contents.describe(leaf) for leaf in leaves]
             client = values.encode(client_state, "client_state")
         shapes = ", ".join(f"{entry.name}: {entry.dtype}{list(entry.shape)}" for entry in entries)
         guard.agree(f"a save of {shapes}", CheckpointError)
+
+        if jax.process_count() > 1:
+            contents.require_alike(leaves, CALLERS.exchange)
 
         step = self._step or _step_of(leaves)
         self._add_roles(step, leaves, entries)
@@ -167,9 +176,8 @@ class Checkpointer:
 
         clients = CALLERS.exchange(client)
         step_state, errors = own.to_save(step, leaves)
-        manifest = Manifest(
-            entries, step_state, clients if any(c != client for c in clients) else [client]
-        )
+        clients = clients if any(c != client for c in clients) else [client]
+        manifest = Manifest(entries, step_state, clients, uuid.uuid4().hex)
         arrays = [(entry, leaf.value) for leaf, entry in written.items()] + errors
         save = Save(self._folder, number, self._keep, manifest)
         save.start(arrays, lambda path: self._write_tree(path, outline), allow_older)
@@ -182,13 +190,19 @@ class Checkpointer:
     ) -> None:
         roles = step.roles_of([leaf.value for leaf in leaves]) if step else [None] * len(leaves)
         mixed = step is not None and step.options.precision is not None
-        for entry, role in zip(entries, roles):
+        for leaf, entry, role in zip(leaves, entries, roles):
             if known := self._restored.get(entry.path):
                 entry.role, entry.master = known.role, known.master
             if role is not None:
                 entry.role, entry.master = role.role, entry.master or role.promoted
             # After a resume the masters arrive in fp32, and the step has nothing to promote.
             entry.master = entry.dtype == "float32" and (entry.master or mixed)
+            # What was trained in this folder is no base: `keep` may remove its only copy.
+            origin = bases.origin_of(leaf.value)
+            entry.untrained = entry.role == "frozen" and origin not in (
+                None,
+                str(self._folder.path),
+            )
 
     def restore(
         self,
@@ -218,10 +232,6 @@ class Checkpointer:
         Save.join_all(self._folder)
         number = number if number is None else _integer("number", number, 0)
         guard.agree(f"restore({number}) from {self._folder.path}", CheckpointError)
-        with on_all_processes(CALLERS, f"Listing {self._folder.path}"):
-            found = [dataclasses.astuple(saved) for saved in self._folder.saved()]
-        found = [Saved(*saved) for saved in CALLERS.exchange(found)[0]]
-
         tree = Tree(state)
         step = self._step or _step_of(tree.leaves)
         is_whole = not (weights_only or subtree)
@@ -239,9 +249,13 @@ class Checkpointer:
                 contents.check_base(pairs, reader.where)
                 restored = _read(reader, pairs, step.devices.flat.mesh if step else None)
                 of_step = own.Restored.read(reader, step) if is_whole and step else None
+            for leaf, entry in pairs.items():
+                origin = "" if entry.base or entry.untrained else str(self._folder.path)
+                if entry.dtype and entry.weight is not False:
+                    bases.note(restored.get(leaf, leaf.value), origin)
             return saved.number, reader.manifest, restored, of_step
 
-        number, manifest, restored, of_step = self._folder.first_sound(found, number, read)
+        number, manifest, restored, of_step = self._folder.first_sound(number, read, self._agreed)
         if of_step and step:
             of_step.give_to(step)
         if not subtree:
@@ -250,6 +264,12 @@ class Checkpointer:
         mine = clients[jax.process_index() if len(clients) == jax.process_count() else 0]
         state = tree.rebuild([restored.get(leaf, leaf.value) for leaf in tree.leaves])
         return state, CheckpointInfo(number, mine, clients)
+
+    def _agreed(self, look: Callable[[], Any]) -> Any:
+        """What process 0 sees in the folder."""
+        with on_all_processes(CALLERS, f"Listing {self._folder.path}"):
+            found = look() if jax.process_index() == 0 else None
+        return CALLERS.exchange(found)[0]
 
 
 def _step_of(leaves: Sequence[Named]) -> Step | None:

@@ -1,11 +1,15 @@
 """Describe a state's leaves for a checkpoint, and match a checkpoint's entries to a state."""
 
+import gc
+import logging
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xxhash
 from jax.core import Tracer
 
 from zerojax.checkpoint import values
@@ -16,15 +20,59 @@ from zerojax.checkpoint.shards import is_array
 from zerojax.checkpoint.tree import Named, Path, Tree
 from zerojax.distributed.guard import is_key
 from zerojax.errors import CheckpointError, suggestion
-from zerojax.padded import Padded
+from zerojax.padded import Leaf, Padded, sharding_of
 
 _HALF = ("bfloat16", "float16")
+_UNSTORABLE = "gGm"  # NumPy's long doubles and spans of time
 _SCALARS = {bool: jnp.bool_, int: jnp.integer, float: jnp.floating}
+_SHARED = (type, types.ModuleType, types.FrameType, logging.Logger)  # They lead to everything.
 
 
 def data_leaves(tree: Tree) -> list[Named]:
     """Without code, such as the activation functions among an Equinox model's leaves."""
     return [leaf for leaf in tree.leaves if not callable(leaf.value)]
+
+
+def require_only_code(tree: Tree) -> None:
+    """Raises if a leaf that `data_leaves` leaves out holds an array."""
+    seen: dict[int, Any] = {}
+    for leaf in tree.leaves:
+        waiting = [leaf.value] if callable(leaf.value) else []
+        while waiting:
+            item = waiting.pop()
+            if id(item) in seen or isinstance(item, _SHARED):
+                continue
+            seen[id(item)] = item
+            if isinstance(item, jax.Array | Leaf) or hasattr(type(item), "__dlpack__"):
+                raise CheckpointError(
+                    f"{leaf.name} is a {type(leaf.value).__name__} that holds an array, which "
+                    "would not be saved. Make it a pytree, as jax.tree_util.Partial and "
+                    "register_dataclass do, or leave it out of the state."
+                )
+            if isinstance(item, types.FunctionType):  # Its globals are the whole program's.
+                waiting += [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
+            else:
+                waiting += gc.get_referents(item)
+
+
+def require_alike(leaves: Sequence[Named], exchange: Callable[[Any], list[Any]]) -> None:
+    """Raises if the processes differ in a leaf that each holds alone, as only one is written."""
+    own = [x for x in leaves if getattr(sharding_of(x.value), "is_fully_addressable", True)]
+    mine = {
+        x.name: fingerprint(x.value) if isinstance(x.value, jax.Array | Leaf) else _digest(x.value)
+        for x in own
+    }
+    first, *others = exchange(mine)
+    if odd := [name for name in first if any(x.get(name) != first[name] for x in others)]:
+        raise CheckpointError(
+            f"The processes hold different values of {listing(odd)}, and a checkpoint has room for "
+            "one. Put what differs between processes in client_state."
+        )
+
+
+def _digest(value: Any) -> str:
+    is_numpy = isinstance(value, np.ndarray | np.generic)
+    return xxhash.xxh3_64_hexdigest(value.tobytes() if is_numpy else repr(value).encode())
 
 
 def describe(leaf: Named) -> Entry:
@@ -40,8 +88,8 @@ def describe(leaf: Named) -> Entry:
     entry = Entry(leaf.path, value.shape, value.dtype.name)
     if isinstance(value, jax.Array) and is_key(value):
         data_shape = jax.eval_shape(jax.random.key_data, value).shape
-        entry.random = str(jax.random.key_impl(value)), list(data_shape[value.ndim :])
-    elif not values.is_numeric(value.dtype):
+        entry.random = values.key_kind(value, leaf.name), list(data_shape[value.ndim :])
+    elif not values.is_numeric(value.dtype) or value.dtype.char in _UNSTORABLE:
         raise CheckpointError(f"{leaf.name} is an array of {value.dtype}. Use client_state for it.")
     entry.weak_type = isinstance(value, jax.Array) and not entry.random and value.weak_type
     return entry
@@ -88,13 +136,29 @@ def leave_out_frozen(
             "trainable_only=True needs a state that a wrapped step has returned. For another, "
             "pass a function that tells from a weight's name whether it is trained."
         )
-    for leaf, entry in zip(leaves, entries):
-        if trainable is None:
-            frozen = entry.role == "frozen" and entry.weight
-        else:
-            frozen = entry.weight is not False and not trainable(entry.name)
-        if frozen and entry.dtype is not None:
+    if trainable is None:
+        frozen = [entry.untrained and entry.weight for entry in entries]
+    else:
+        frozen = _named_frozen(entries, trainable)
+    for leaf, entry, is_frozen in zip(leaves, entries, frozen):
+        if is_frozen and entry.dtype is not None:
             entry.base = fingerprint(leaf.value)
+
+
+def _named_frozen(entries: Sequence[Entry], trainable: Callable[[str], bool]) -> list[bool]:
+    """The user's function speaks of weights. What else training changes has to be kept too."""
+    named = [entry.weight is not False and trainable(entry.name) for entry in entries]
+    trained = {(e.path[1:] or e.path, e.shape) for e, is_named in zip(entries, named) if is_named}
+
+    def may_change(entry: Entry) -> bool:
+        if (
+            entry.weight is None
+        ):  # A hand-written optimizer's leaves are scalars, or mirror weights.
+            endings = ((entry.path[i:], entry.shape) in trained for i in range(len(entry.path)))
+            return not entry.shape or entry.data_dtype == np.uint32 or any(endings)
+        return not entry.weight or entry.role in ("parameter", "optimizer")
+
+    return [not (is_named or may_change(entry)) for entry, is_named in zip(entries, named)]
 
 
 def under(entries: Sequence[Entry], subtree: str | None, where: str) -> dict[Path, Entry]:
@@ -120,7 +184,8 @@ def _summary(shape: Sequence[int], dtype: str | None, value: Any) -> str:
 def _fits(entry: Entry, like: Any, masters: bool) -> bool:
     saved = values.decode(entry.value)
     if entry.dtype is None and not is_array(like):
-        return type(saved) is type(like)
+        # A Python number that starts as 0 may be a float after one step.
+        return type(saved) is type(like) or {type(saved), type(like)} == {int, float}
     if entry.dtype is None or not is_array(like):
         # A counter that starts as a Python number is an array after one step.
         array, number = (like, saved) if entry.dtype is None else (entry, like)
@@ -130,7 +195,8 @@ def _fits(entry: Entry, like: Any, masters: bool) -> bool:
     is_master = (entry.master or masters) and entry.dtype == "float32" and like.dtype.name in _HALF
     # A step turns a 64-bit NumPy leaf into a 32-bit array.
     narrowed = (
-        isinstance(like, np.ndarray | np.generic) and jnp.result_type(like).name == entry.dtype
+        isinstance(like, np.ndarray | np.generic)
+        and jax.dtypes.canonicalize_dtype(like.dtype).name == entry.dtype
     )
     return entry.shape == like.shape and (entry.dtype == like.dtype.name or is_master or narrowed)
 

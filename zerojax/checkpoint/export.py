@@ -45,7 +45,7 @@ def export(
 
     if number is None and (folder.path / manifest.FILE).exists():
         return write(folder.path)
-    return folder.first_sound(folder.saved(), number, lambda saved: write(folder.path / saved.name))
+    return folder.first_sound(number, lambda saved: write(folder.path / saved.name))
 
 
 def _chosen(reader: storage.Reader, subtree: str | None, everything: bool) -> dict[str, Entry]:

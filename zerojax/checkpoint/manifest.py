@@ -28,6 +28,7 @@ class Entry:
       weight: Whether it belongs to the model, not to the optimizer, if that is known.
       master: Whether it is the fp32 form of a weight that may start out in half precision.
       base: The fingerprint of a frozen leaf that was left out.
+      untrained: Whether it is known to be as the user brought it.
     """
 
     path: tuple[str, ...]
@@ -41,6 +42,7 @@ class Entry:
     weight: bool | None = None
     master: bool = False
     base: str | None = None
+    untrained: bool = False
 
     def __post_init__(self) -> None:
         self.path, self.shape = tuple(self.path), tuple(self.shape)
@@ -67,11 +69,13 @@ class Manifest:
     Attributes:
       step_state: The wrapped step's own state, encoded.
       client_states: Each process's, encoded; just one if all were equal.
+      token: Drawn for this save, and also written beside its arrays. The earliest had none.
     """
 
     entries: list[Entry]
     step_state: Any
     client_states: list[Any]
+    token: str | None = None
 
     def to_bytes(self) -> bytes:
         defaults = vars(Entry(()))

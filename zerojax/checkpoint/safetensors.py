@@ -143,7 +143,7 @@ def _replacing(path: pathlib.Path) -> Iterator[Any]:
         raise CheckpointError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-class _Tensors(Mapping[str, np.ndarray]):
+class Tensors(Mapping[str, np.ndarray]):
     """The tensors of some files. Each is mapped when asked for, and unmapped when dropped."""
 
     def __init__(self, path: pathlib.Path) -> None:
@@ -221,7 +221,7 @@ def load_safetensors(
         not read, so slicing and transposing them costs nothing. By default `tensors[name]`.
       mesh: Where abstract leaves that have no sharding are sharded. By default, over all devices.
     """
-    tensors, tree = _Tensors(paths.local(path, "The file to read")), Tree(like)
+    tensors, tree = Tensors(paths.local(path, "The file to read")), Tree(like)
     loaded: dict[Named, Any] = {}
     for leaf in data_leaves(tree):
         if not is_array(leaf.value) or is_key(leaf.value):

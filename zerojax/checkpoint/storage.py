@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,8 +23,13 @@ from zerojax.checkpoint import manifest
 from zerojax.checkpoint.errors import DamagedCheckpointError, cause
 from zerojax.checkpoint.manifest import Entry
 from zerojax.checkpoint.shards import Destination, Shape, Snapshot
+from zerojax.errors import CheckpointError
 
 _STATE = "state"
+_TOKEN = "%zerojax.token"
+# TensorStore raises ValueError for everything. The message starts with a status, unless it could
+# not parse what it read. UNAVAILABLE, PERMISSION_DENIED and the like say nothing about the data.
+_OUTAGE = re.compile(r"(?!DATA_LOSS|NOT_FOUND|FAILED_PRECONDITION|OUT_OF_RANGE|INVALID_)[A-Z_]+: ")
 # Stores can only be merged if they share a context.
 _CONTEXT = ts.Context()
 _CHUNK_BYTES = 2**22
@@ -71,7 +77,7 @@ def assign_keys(outline: Any, entries: Sequence[Entry]) -> Any:
         if node is None:
             return None
         node.key = ".".join(path)
-        return Slot(node.data_shape, node.data_dtype)
+        return Slot(node.data_shape, _stored_dtype(node))
 
     return convert({"value": outline} if isinstance(outline, Entry) else outline, ())
 
@@ -133,6 +139,12 @@ def _writable(folder: epath.Path, process: int | None) -> ts.KvStore:
     return _store(folder, _WRITE_CACHE, config=_OCDBT, assume_config=True)
 
 
+def _stored_dtype(entry: Entry) -> np.dtype:
+    """TensorStore lacks some of the narrow types, such as uint4. Their bytes are stored."""
+    dtype = entry.data_dtype
+    return np.dtype(np.uint8) if dtype.itemsize == 1 and not hasattr(ts, dtype.name) else dtype
+
+
 def _chunk_shape(shape: Shape, grid: Shape, itemsize: int) -> list[int]:
     """Chunks of a few megabytes, each inside one shard, so that no two processes write to one."""
     chunk = list(map(min, shape, grid))
@@ -154,7 +166,8 @@ def write_arrays(folder: epath.Path, snapshots: Iterable[tuple[Entry, Snapshot]]
             keys += 1 + math.prod(-(-size // part) for size, part in zip(entry.data_shape, chunk))
             array = _create(store, transaction, entry, chunk)
             for box, values in snapshot.drain():
-                array[box].write(values, can_reference_source_data_indefinitely=True).result()
+                bits = values.astype(entry.data_dtype, copy=False).view(_stored_dtype(entry))
+                array[box].write(bits, can_reference_source_data_indefinitely=True).result()
                 pending += values.nbytes
             # Small leaves share a commit, and so an fsync. One runs while the next is filled.
             if pending >= _BYTES_IN_FLIGHT:
@@ -177,7 +190,7 @@ def _create(
 ) -> ts.TensorStore:
     metadata = {
         "shape": entry.data_shape,
-        "data_type": entry.data_dtype.name,
+        "data_type": _stored_dtype(entry).name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
         "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, "crc32c"],
     }
@@ -205,23 +218,40 @@ def merge_arrays(folder: epath.Path, keys: int) -> None:
         raise OSError(f"found {found} of its {keys} parts. Every host must see the same folder.")
 
 
+def write_token(folder: epath.Path, token: str) -> None:
+    """Ties the arrays to their manifest. Their own checksums would pass in any checkpoint."""
+    _writable(folder, None).write(_TOKEN, token).result()
+
+
 class Reader:
-    """One committed checkpoint. Whatever cannot be read raises `DamagedCheckpointError`."""
+    """One committed checkpoint. What is missing or altered raises `DamagedCheckpointError`."""
 
     def __init__(self, folder: epath.Path) -> None:
         self.where = f"Checkpoint {folder}"
         with self._reading(manifest.FILE):
             raw = (folder / manifest.FILE).read_bytes()
-            self._store = _store(folder / _STATE, _READ_CACHE)
         self.manifest = manifest.Manifest.from_bytes(raw, self.where)
+        with self._reading("its arrays"):
+            self._store = _store(folder / _STATE, _READ_CACHE)
+            token = self._store.read(_TOKEN).result().value
+        if token != (self.manifest.token or "").encode():
+            raise DamagedCheckpointError(
+                f"{self.where} is damaged: its arrays are missing, or are those of another save."
+            )
 
     @contextlib.contextmanager
     def _reading(self, what: str) -> Iterator[None]:
         try:
             yield
         except (ValueError, OSError) as error:
-            raise DamagedCheckpointError(
-                f"{self.where} is damaged: cannot read {what} ({cause(error)})."
+            missing = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
+            if missing or (isinstance(error, ValueError) and not _OUTAGE.match(str(error))):
+                raise DamagedCheckpointError(
+                    f"{self.where} is damaged: cannot read {what} ({cause(error)})."
+                ) from error
+            raise CheckpointError(
+                f"{self.where} may be sound, but {what} cannot be read now ({cause(error)}). "
+                "Try again, or name another checkpoint's number."
             ) from error
 
     def fill(
@@ -258,11 +288,11 @@ class Reader:
             {**spec, "recheck_cached_metadata": False},
             kvstore=self._store / f"{entry.key}/",
             shape=entry.data_shape,
-            dtype=entry.data_dtype,
+            dtype=(dtype := _stored_dtype(entry)),
             read=True,
         ).result()
         with ts.Batch() as batch:  # Boxes that share a chunk read it once.
             return [
-                ts.array(buffer, copy=False, write=True).write(array[box], batch=batch)
+                ts.array(buffer.view(dtype), copy=False, write=True).write(array[box], batch=batch)
                 for box, buffer in destination.boxes
             ]

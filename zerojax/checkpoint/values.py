@@ -32,7 +32,7 @@ def encode(value: Any, where: str, depth: int = 0) -> Any:
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, jax.Array) and is_key(value):
-        return {"key": [str(jax.random.key_impl(value)), inner(jax.random.key_data(value))]}
+        return {"key": [key_kind(value, where), inner(jax.random.key_data(value))]}
     if isinstance(value, jax.Array | np.ndarray | np.generic) and is_numeric(value.dtype):
         if value.nbytes > _MAX_ARRAY_BYTES:
             raise CheckpointError(f"{where} is over 64 MiB. Put large arrays in the state.")
@@ -61,6 +61,17 @@ def decode(data: Any) -> Any:
         array = np.frombuffer(raw, jnp.dtype(dtype)).reshape(shape).copy()
         return array if kind == "array" else array[()]
     return {"dict": dict, "tuple": tuple, "set": set}[kind](content)
+
+
+def key_kind(key: jax.Array, where: str) -> str:
+    """The name by which a restore finds a typed key's implementation."""
+    kind = jax.random.key_impl(key)
+    if not isinstance(kind, str):
+        raise CheckpointError(
+            f"{where} is a key of a generator of your own, which a restore could not rebuild. "
+            "Save jax.random.key_data of it."
+        )
+    return kind
 
 
 def is_numeric(dtype: Any) -> bool:

@@ -119,6 +119,13 @@ class DiskHome(Home):
     disk: Disk
     traffic: Traffic
 
+    @property
+    def _carrier(self) -> Any:
+        """What a callback sees. XLA packs numbers of under a byte, and NumPy gives each its own."""
+        if jax.dtypes.itemsize_bits(self.dtype) >= 8:
+            return self.dtype
+        return np.int8 if jnp.issubdtype(self.dtype, jnp.integer) else jnp.bfloat16
+
     def new(self) -> Any:
         return jnp.zeros((), np.int32)
 
@@ -137,19 +144,25 @@ class DiskHome(Home):
     def _load(self, handle: Any, start: Any, rows: int | None) -> jax.Array:
         shard = self.layout.sharding.shard_shape(self.layout.stored_shape)
         shape = (rows or shard[0], *shard[1:])
-        result = jax.ShapeDtypeStruct(shape, self.dtype)
-        return self._on_each(functools.partial(self._read, shape), result, handle, start)
+        result = jax.ShapeDtypeStruct(shape, self._carrier)
+        rows_read = self._on_each(functools.partial(self._read, shape), result, handle, start)
+        return rows_read.astype(self.dtype)
 
     def _store(self, handle: Any, x: jax.Array, start: Any) -> Any:
         token = jax.ShapeDtypeStruct((), np.int32)
         handle = self.new() if handle is None else handle
+        x = x.astype(self._carrier)
         return self._on_each(self._write, token, handle, 0 if start is None else start, x)
 
     def _read(self, shape: tuple[int, ...], _: Any, device: Any, start: Any) -> np.ndarray:
-        return self.traffic.read(self, int(device), int(start), shape)
+        return self.traffic.read(self, int(device), int(start), shape).astype(
+            self._carrier, copy=False
+        )
 
     def _write(self, _: Any, device: Any, start: Any, shard: Any) -> np.ndarray:
-        self.traffic.write(self, int(device), int(start), np.asarray(shard))
+        self.traffic.write(
+            self, int(device), int(start), np.asarray(shard).astype(self.dtype, copy=False)
+        )
         return np.zeros((), np.int32)
 
 

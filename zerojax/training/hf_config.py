@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from zerojax.checkpoint.safetensors import Tensors
 from zerojax.config.signatures import conform, describe, parameters
 from zerojax.errors import ConfigError
 from zerojax.models import GPTConfig, LlamaConfig
@@ -51,9 +52,11 @@ _LLAMA_ONLY = {
 }
 _STRETCH = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _TYPES = ("gpt2", "llama", "mistral", "qwen2")
+_ROWS = 4096  # of two mapped tensors, compared at a time
 
 
-def read(folder: Path) -> GPTConfig | LlamaConfig:
+def read(folder: Path, weights: bool = True) -> GPTConfig | LlamaConfig:
+    """With `weights`, it is the model of those in the folder, which may have outgrown its file."""
     path = folder / "config.json"
     theirs = hub.read_json(path)
     if (kind := theirs.get("model_type")) not in _TYPES:
@@ -90,7 +93,24 @@ def read(folder: Path) -> GPTConfig | LlamaConfig:
         ours["context"] = min(
             ours["context"], value("context", "sliding_window", theirs["sliding_window"])
         )
+    if weights and ours.get("tied", True) and _has_own_head(folder):
+        if kind == "gpt2":
+            raise ConfigError(
+                f"{folder} has an lm_head.weight that differs from its embedding, and the GPT-2 "
+                "here ties the two. Remove that tensor, if the model is to do without it."
+            )
+        ours["tied"] = False
     return cls(**ours)
+
+
+def _has_own_head(folder: Path) -> bool:
+    tensors = Tensors(folder) if any(folder.glob("*.safetensors")) else {}
+    tables = [name for name in tensors if name.endswith(("embed_tokens.weight", "wte.weight"))]
+    if "lm_head.weight" not in tensors or not tables:
+        return False
+    head, table = tensors["lm_head.weight"], tensors[tables[0]]
+    blocks = (slice(row, row + _ROWS) for row in range(0, len(head), _ROWS))
+    return head.shape != table.shape or any((head[x] != table[x]).any() for x in blocks)
 
 
 def describe_model(config: GPTConfig | LlamaConfig, end_token: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ One table names the tensors behind each parameter. Loading joins them, and expor
 import functools
 import json
 import shutil
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from flax import linen, traverse_util
 
 import zerojax
 from zerojax.checkpoint import write_safetensors
+from zerojax.checkpoint.errors import listing
+from zerojax.checkpoint.safetensors import Tensors
+from zerojax.errors import ZeroJaxWarning
 from zerojax.models import GPT, GPTConfig, Llama, LlamaConfig
 from zerojax.options import DTYPES
 from zerojax.training import hf_config, hub
@@ -46,6 +50,8 @@ _LLAMA = {
     "mlp.up": "model.layers.{}.mlp.up_proj",
     "mlp.out": "model.layers.{}.mlp.down_proj",
 }
+# Masks and angles that older files hold, and the copy of a tied embedding.
+_DERIVED = (".attn.bias", ".attn.masked_bias", ".inv_freq", "lm_head.weight")
 
 
 class _Leaf:
@@ -90,12 +96,15 @@ class _Leaf:
 
 def load(folder: Path, model: GPT | Llama, like: Any = None) -> Any:
     """The model's parameters in float32, read straight into shards, or to where `like` lives."""
+    taken = set()
 
     def convert(name: str, tensors: Mapping[str, np.ndarray]) -> Any:
         def find(name: str) -> np.ndarray:
             # A file that was saved without the output layer lacks the first part of each name.
             bare = name.partition(".")[2]
-            return tensors[bare if name not in tensors and bare in tensors else name]
+            name = bare if name not in tensors and bare in tensors else name
+            taken.add(name)
+            return tensors[name]
 
         leaf = _Leaf(name, model.config)
         layers = [leaf.join([find(name) for name in names]) for names in leaf.names]
@@ -106,6 +115,9 @@ def load(folder: Path, model: GPT | Llama, like: Any = None) -> Any:
         like = linen.unbox(jax.eval_shape(model.init, jax.random.key(0), ids)["params"])
     # Partitioning metadata would be part of the names.
     loaded = zerojax.load_safetensors(folder, linen.unbox(like), convert=convert)
+    if unused := [x for x in Tensors(folder) if x not in taken and not x.endswith(_DERIVED)]:
+        message = f"The model in config.json has no place for these in {folder}: {listing(unused)}."
+        warnings.warn(message, ZeroJaxWarning, stacklevel=2)
     return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(loaded))
 
 
@@ -142,6 +154,8 @@ def export(
         return
     if origin:
         description = hub.read_json(origin / "config.json")
+        if isinstance(config, LlamaConfig):
+            description["tie_word_embeddings"] = config.tied
         if (generation := origin / "generation_config.json").is_file():
             shutil.copyfile(generation, folder / generation.name)
     else:

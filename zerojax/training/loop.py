@@ -51,7 +51,8 @@ class Job:
             self.origin = hub.folder_of(config.model, weights=not settings.from_scratch)
             # LAMB scales each tensor by its own norm, so its layers must stay separate tensors.
             scan = not (config.optimizer and config.optimizer.type == "Lamb")
-            self.model = setup.model_for(hf_config.read(self.origin), config, self.rows, scan=scan)
+            found = hf_config.read(self.origin, weights=not settings.from_scratch)
+            self.model = setup.model_for(found, config, self.rows, scan=scan)
         else:
             self.model = setup.model_for(config.model, config, self.rows)
         shape = self.model.config
