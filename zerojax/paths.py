@@ -17,4 +17,9 @@ def local(path: os.PathLike[str] | str, name: str) -> Path:
             f"{name} is the URL {text}, and must be a path on this machine. Use a local path, or "
             "mount the bucket (as gcsfuse does) and name its mount point."
         )
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except (RuntimeError, ValueError):
+        raise ConfigError(
+            f"{name} is {text!r}, and that home folder is not known. Give the full path."
+        ) from None

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import subprocess
 import sys
 import time
@@ -193,6 +194,36 @@ def test_runaway_files_are_refused_quickly(write):
         with pytest.raises(ConfigError, match=message):
             load_config(write(text))
     assert time.process_time() - start < 20  # unguarded, they take hours
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.gin", "wrap.stage = 0x" + "f" * 5000, r"a\.gin:1: a name or number has over 200"),
+        ("a.gin", "a/" * 50_000 + "wrap.stage = 1", "a name or number has over 200"),
+        ("a.gin", "include '~no_such_user_zz/a.gin'", r"a\.gin:1: .*home folder is not known"),
+        ("a.gin", "Monitors.csv = '~no_such_user_zz/a.csv'", "not known"),
+        ("a.gin", "wrap.precision = " + "'a' " * 60_000, "Is a comma missing"),
+        ("a.gin", "wrap.precision = (" + "'a'  # b\n" * 20_000 + ")", "Is a comma missing"),
+        ("a.gin", "wrap.stage = [" + "1," * 100_000 + "]", "Break it up"),
+        ("a.gin", "norm = 1\nwrap.clip_norm = -%norm", r"a\.gin:2: only a number can have a minus"),
+        ("a.gin", "a = [1]\nwrap.quantize = {%a: 8}", "a key must be a string or a number"),
+        ("a.gin", "include '" + "a b" * 50_000 + "'", "neither a file nor a bundled config"),
+        ("a.json", json.dumps({"fp16": dict.fromkeys(map(str, range(300)), 1)}), "And 288 more"),
+        ("a.json", json.dumps(dict.fromkeys(map(str, range(3000)), 1)), "over 2000 settings"),
+        ("a.json", json.dumps({"k" * 100_000: {"a": 1}}), "a key has over 200 characters"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_absurd_files_get_short_errors(write, name, text, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        load_config(write(text, name))
+    assert len(str(caught.value)) < 4100
+
+
+def test_a_config_is_not_a_dict():
+    with pytest.raises(ConfigError, match=r"not a dict.*json\.dump"):
+        load_config({"train_batch_size": 8})
 
 
 @pytest.mark.parametrize("path", sorted(load.BUNDLED.glob("*.gin")), ids=lambda path: path.stem)

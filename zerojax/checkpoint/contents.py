@@ -71,6 +71,7 @@ def require_alike(leaves: Sequence[Named], exchange: Callable[[Any], list[Any]])
 
 
 def _digest(value: Any) -> str:
+    value = sorted(map(repr, value)) if isinstance(value, set) else value  # Its order is random.
     is_numpy = isinstance(value, np.ndarray | np.generic)
     return xxhash.xxh3_64_hexdigest(value.tobytes() if is_numpy else repr(value).encode())
 

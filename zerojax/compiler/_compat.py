@@ -48,6 +48,11 @@ def is_tracing() -> bool:
     return not core.trace_state_clean()
 
 
+def as_tracer_class(cls: type, is_array: Callable[[], bool]) -> type:
+    """A subclass whose instances pass `isinstance(x, jax.Array)` whenever `is_array()` is true."""
+    return type(cls.__name__, (cls, core.Tracer), {"_is_traced_array": lambda _: is_array()})
+
+
 def register_array_like(
     cls: type,
     to_array: Callable[[Any], jax.Array],

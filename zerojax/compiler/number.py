@@ -27,7 +27,7 @@ from zerojax.compiler.graph import Graph, Phase, Value
 from zerojax.errors import StepError
 
 _CONSTANTS = (int, float, complex, np.number, np.bool_)
-_GO_BETWEENS = (__name__, "abc", "numpy.")
+_GO_BETWEENS = (__name__, _compat.__name__, "abc", "numpy.")
 # Optax's schedules compute in JAX either way, but call `float` on a count that is a Python int.
 _TRACING = ("jax._src.", "optax.schedules._schedule")
 
@@ -213,11 +213,8 @@ class Number:
         return self
 
 
-class _Index(Number, jax.core.Tracer):  # pyright: ignore[reportIncompatibleVariableOverride]
-    """JAX indexes only by what really is an array, and asks a `Tracer` whether it is one."""
-
-    def _is_traced_array(self) -> bool:
-        return _called_by_jax()
+# JAX indexes only by what really is one of its arrays.
+_Index = _compat.as_tracer_class(Number, is_array=_called_by_jax)
 
 
 def is_number(x: Any) -> bool:

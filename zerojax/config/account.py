@@ -106,7 +106,7 @@ class Keys:
             self.fail(path, f"it is a section. Use {describe(hint)}")
         if entry is None or entry.value is None:
             return None
-        word = entry.value.lower() if isinstance(entry.value, str) else None
+        word = entry.value.strip().lower() if isinstance(entry.value, str) else None
         if not entry.status:
             entry.status = APPLIED
         if word == "auto" and auto:

@@ -1,6 +1,9 @@
 """What both readers produce: assignments that remember where they were written."""
 
+import contextlib
 import dataclasses
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +11,9 @@ from zerojax.errors import ConfigError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
+MAX_WORD = 200  # characters of a name, a key or a number
+MAX_SETTINGS = 2000  # in one file
+_MAX_MESSAGE = 4000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,3 +82,23 @@ def read_text(path: Path) -> str:
 
 def too_deep(where: str) -> ConfigError:
     return ConfigError(f"{where}: values nest more than {MAX_DEPTH} levels deep. Flatten them.")
+
+
+def too_many(source: str) -> ConfigError:
+    return ConfigError(f"{source} has over {MAX_SETTINGS} settings, the limit for a config file.")
+
+
+def shortened(message: str) -> str:
+    """Messages quote the file, whose values may be of any length."""
+    message = re.sub(r"\S{500,}", lambda word: f"{word[0][:200]}...{word[0][-50:]}", message)
+    half = _MAX_MESSAGE // 2
+    return message if len(message) <= _MAX_MESSAGE else f"{message[:half]} ... {message[-half:]}"
+
+
+@contextlib.contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        error.args = (shortened(str(error)),)
+        raise

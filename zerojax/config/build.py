@@ -171,7 +171,11 @@ class _Builder:
             raise too_deep(binding.where)
         if isinstance(value, list | tuple | dict):
             items = value.items() if isinstance(value, dict) else value
-            return type(value)(self.evaluate(v, binding, scope, (*trail, None)) for v in items)
+            parts = [self.evaluate(v, binding, scope, (*trail, None)) for v in items]
+            try:
+                return type(value)(parts)
+            except TypeError:
+                raise ConfigError(f"{binding.where}: a key must be a string or a number.") from None
         if not isinstance(value, Macro | Reference):
             return value
         if value in trail:

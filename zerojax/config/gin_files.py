@@ -4,16 +4,29 @@ gin's registry is global and its `import` runs code. Neither is touched here: st
 `Binding`s, which `build` resolves against a fixed set of names.
 """
 
+import collections
+import contextlib
 import dataclasses
+import io
 import tokenize
 from collections.abc import Iterator
 from typing import Any
 
 from gin import config_parser
 
-from zerojax.config.bindings import Binding, Macro, Reference, scoped, too_deep
+from zerojax.config.bindings import (
+    MAX_SETTINGS,
+    MAX_WORD,
+    Binding,
+    Macro,
+    Reference,
+    scoped,
+    too_deep,
+    too_many,
+)
 from zerojax.errors import ConfigError
 
+_MAX_STRINGS, _MAX_TOKENS = 100, 5000
 _LITERALS = (
     "Values are Python literals: True, False, None, numbers, lists, and strings in quotes; "
     "or @Name() or %macro."
@@ -39,6 +52,36 @@ class _Delegate(config_parser.ParserDelegate):
         return Macro(macro_name)
 
 
+def _check_tokens(text: str, source: str) -> None:
+    """Refuses what gin's parser would misread, or take quadratic time over."""
+    on_line: collections.Counter[int] = collections.Counter()
+    strings, word, last = 0, 0, None
+    # gin reports what cannot be tokenized.
+    with contextlib.suppress(SyntaxError, tokenize.TokenError, UnicodeError):
+        for token in tokenize.generate_tokens(io.StringIO(text).readline):
+            if token.type in (tokenize.NL, tokenize.COMMENT):
+                continue
+            line = token.start[0]
+            on_line[line] += 1
+            strings = strings + 1 if token.type == tokenize.STRING else 0
+            is_word = token.type in (tokenize.NAME, tokenize.NUMBER) or token.string in ("/", ".")
+            word = (
+                word * bool(last and last.end == token.start) + len(token.string) if is_word else 0
+            )
+            if strings > _MAX_STRINGS:
+                problem = f"over {_MAX_STRINGS} strings follow each other. Is a comma missing?"
+            elif on_line[line] > _MAX_TOKENS:
+                problem = f"the line has over {_MAX_TOKENS} words and signs. Break it up."
+            elif word > MAX_WORD:
+                problem = f"a name or number has over {MAX_WORD} characters. Shorten it."
+            elif last and last.string == "-" and token.string in ("%", "@"):
+                problem = "only a number can have a minus sign. Put it where the value is defined."
+            else:
+                last = token
+                continue
+            raise ConfigError(f"{source}:{line}: {problem}")
+
+
 def _statements(text: str, source: str) -> list[Any]:
     parser = None
     try:
@@ -61,7 +104,11 @@ def _statements(text: str, source: str) -> list[Any]:
 def parse(text: str, source: str) -> Iterator[Binding | Include]:
     """The statements of a gin file, in order."""
     first: dict[str, int] = {}
-    for statement in _statements(text, source):
+    _check_tokens(text, source)
+    statements = _statements(text, source)
+    if len(statements) > MAX_SETTINGS:
+        raise too_many(source)
+    for statement in statements:
         line = statement.location.line_num
         where = f"{source}:{line}"
         if isinstance(statement, config_parser.IncludeStatement):

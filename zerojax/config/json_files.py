@@ -8,7 +8,7 @@ from typing import Any
 import hjson
 from hjson import decoder
 
-from zerojax.config.bindings import MAX_DEPTH, too_deep
+from zerojax.config.bindings import MAX_DEPTH, MAX_SETTINGS, MAX_WORD, too_deep, too_many
 from zerojax.errors import ConfigError
 
 
@@ -22,7 +22,7 @@ class Node:
 
 def parse(text: str, source: str) -> dict[str, Node]:
     newlines = [match.start() for match in re.finditer("\n", text)]
-    depth = position = 0
+    depth = position = count = 0
 
     def line(index: int) -> int:
         return bisect.bisect_left(newlines, index) + 1
@@ -40,8 +40,13 @@ def parse(text: str, source: str) -> dict[str, Node]:
         return scan_value
 
     def section(pairs: list[tuple[str, Node]]) -> dict[str, Node]:
+        nonlocal count
+        if (count := count + len(pairs)) > MAX_SETTINGS:
+            raise too_many(source)
         nodes: dict[str, Node] = {}
         for key, node in pairs:
+            if len(key) > MAX_WORD:
+                raise ConfigError(f"{source}:{node.line}: a key has over {MAX_WORD} characters.")
             if (first := nodes.setdefault(key, node)) is not node:
                 raise ConfigError(
                     f"{source}:{node.line}: {key} is already set on line {first.line}. "

@@ -9,12 +9,21 @@ from typing import Any
 
 from zerojax.config import auto, deepspeed, gin_files
 from zerojax.config.account import REFUSED, UNSUPPORTED, Entry
-from zerojax.config.bindings import MAX_DEPTH, Binding, Reference, read_text
+from zerojax.config.bindings import (
+    MAX_DEPTH,
+    Binding,
+    Reference,
+    read_text,
+    short_errors,
+    shortened,
+)
 from zerojax.config.build import build
 from zerojax.config.schema import Config
 from zerojax.errors import ConfigError, ZeroJaxWarning, suggestion
+from zerojax.paths import local
 
 _MAX_FILES = 100
+_MAX_LISTED = 12
 _PACKAGE = Path(__file__).parent.parent
 # In a checkout the folder lies beside the package; a wheel holds it inside.
 BUNDLED = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
@@ -22,7 +31,12 @@ BUNDLED = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "
 
 def find(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
     """The file `name` in `folder`, or else the bundled config of that name."""
-    path = folder / Path(name).expanduser()
+    if not isinstance(name, str | os.PathLike):
+        raise ConfigError(
+            f"A config is a path or a bundled name, not a {type(name).__name__}. Write a dict to "
+            "a file with json.dump, and pass several paths one by one."
+        )
+    path = folder / local(name, "The config")
     bundled = {file.stem: file for file in BUNDLED.glob("*.gin")}
     if os.path.exists(path) and not (path.name in bundled and path.is_dir()):
         return path
@@ -77,9 +91,12 @@ class Reading:
                 raise ConfigError(f"{statement.where}: too many includes. The limit is {limit}.")
             self.add_file(path, trail)
 
+    @short_errors()
     def config(self, source: str, configurables: Sequence[Callable[..., Any]] = ()) -> Config:
         if refused := [entry for entry in self.account if entry.status == REFUSED]:
-            raise ConfigError(" ".join(entry.sentence for entry in refused))
+            rest = len(refused[_MAX_LISTED:])
+            more = f" And {rest} more, which `zerojax check-config` lists." if rest else ""
+            raise ConfigError(" ".join(entry.sentence for entry in refused[:_MAX_LISTED]) + more)
         # DeepSpeed's reader has used its keywords. Any other one defines a macro of a gin file.
         taken = () if all(map(_is_gin, self.files)) else (*auto.NAMES, *auto.BATCH_KEYS)
         macros = {b.name for b in self.bindings if not b.target}
@@ -99,13 +116,14 @@ def _is_gin(path: Path) -> bool:
     return path.suffix.lower() == ".gin"
 
 
+@short_errors()
 def read(
     paths: Sequence[str | os.PathLike[str]], gin_params: Sequence[str], keywords: dict[str, Any]
 ) -> Reading:
     reading = Reading(auto.canonical(keywords))
     for path in paths:
         reading.add_file(find(path))
-    for text in [gin_params] if isinstance(gin_params, str) else gin_params:
+    for text in [gin_params] if isinstance(gin_params, str) else gin_params or ():
         reading.add(gin_files.parse_param(text))
     return reading
 
@@ -129,5 +147,5 @@ def load_config(
     config = reading.config(" + ".join(map(str, paths)) or "The config", configurables)
     for entry in reading.account:
         if entry.status == UNSUPPORTED:
-            warnings.warn(entry.sentence, ZeroJaxWarning, stacklevel=2)
+            warnings.warn(shortened(entry.sentence), ZeroJaxWarning, stacklevel=2)
     return config
