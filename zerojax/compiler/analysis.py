@@ -33,6 +33,7 @@ class Input:
       replaced: Whether that output is another array.
       proven: Whether that array is shown to be its next value. If not, it only guides placement.
       spent: Whether the caller has no more use for it, so that it may be donated.
+      steps: Whether that array is all of it plus a change that it learns, as for a weight.
       twins: The other outputs that are gradient steps from it.
       promoted: Whether it arrived in half precision, and is kept as an fp32 master.
       axis: Its batch axis, if it is part of the batch.
@@ -46,6 +47,7 @@ class Input:
     replaced: bool = False
     proven: bool = False
     spent: bool = False
+    steps: bool = False
     twins: Sequence[int] = ()
     promoted: bool = False
     axis: int | None = None
@@ -103,6 +105,7 @@ class _Draft:
                 item.replaced = self.graph.outputs[found.result] is not item.value
                 item.proven = item.replaced and found.proven
                 item.spent = item.proven and found.spent
+                item.steps = item.proven and found.steps
 
     def _pairs(self) -> dict[int | None, Pair]:
         """By leaf of the call, with results numbered as the graph's outputs."""
@@ -142,25 +145,34 @@ class _Draft:
 
     @functools.cached_property
     def trained(self) -> list[Input]:
-        return [i for i in self.inputs if i.replaced and self.result(i) in self.after_backward]
+        return [
+            i
+            for i in self.inputs
+            if i.steps or (i.replaced and self.result(i) in self.after_backward)
+        ]
 
     def forget(self, item: Input) -> None:
         item.output, item.twins = None, ()
-        item.replaced = item.proven = item.spent = False
+        item.replaced = item.proven = item.spent = item.steps = False
 
 
 def _guesses(draft: _Draft, told: Collection[int | str]) -> list[batch.Guess]:
-    """What the batch may be. A bare array that a gradient changes, as in an attack, is last."""
+    """What the batch may be. Arrays that a gradient changes, as an attack does, come last."""
     stager, staged = draft.stager, draft.staged
     state = {item.leaf for item in draft.inputs if item.output is not None}
     trained = {item.leaf for item in draft.trained if item.proven}
     found = batch.guesses(stager, staged, state, trained, told)
-    bare = trained & {i for i, path in enumerate(stager.call.paths()) if len(path) == 2}
-    alone = not any(guess.plain for guess in found)
-    for guess in batch.guesses(stager, staged, state - bare, trained - bare, told) if bare else ():
-        leaves = guess.axes.keys()
-        if leaves & bare and trained - leaves and (alone or leaves - bare) and guess not in found:
-            found.append(guess)
+    alone, arguments = not any(guess.plain for guess in found), stager.call.arguments()
+    for argument in dict.fromkeys(
+        x for i, x in enumerate(arguments) if i in trained and x is not None
+    ):
+        own = {i for i in staged.specs if arguments[i] == argument}
+        if len({staged.specs[i].shape[:1] for i in own}) > 1 or trained <= own:
+            continue
+        for guess in batch.guesses(stager, staged, state - own, trained - own, told):
+            leaves = guess.axes.keys()
+            if leaves & own and (alone or leaves - trained) and guess not in found:
+                found.append(guess)
     return found
 
 
@@ -195,26 +207,11 @@ def _analyse(stager: Stager, options: Options, processes: int) -> Analysis:
         draft = _Draft(stager, stager.at(guess.scaled(draft.staged.specs, processes)))
         if obstacle is None and not batch.confirm(stager, draft.staged, guess):
             obstacle = "it does something else at the batch size of all processes together"
-    unsure = []
     for item in draft.inputs:
         item.promoted = item.leaf in promoted
         if item.promoted:
             _keep_master(draft, item)
-        result = draft.result(item)
-        if item.leaf in guess.axes:
-            item.role, item.axis = Role.BATCH, guess.axes[item.leaf]
-            if item.proven and draft.pairs[item.leaf].descends:  # a code for each row, perhaps
-                unsure.append((item, draft.pairs[item.leaf].result))
-            draft.forget(item)
-        elif (
-            item.replaced
-            and result
-            and result.axis is not None
-            and result.shape == item.value.shape
-        ):
-            draft.forget(item)  # an activation that happens to have its shape
-        elif item.replaced and not item.proven:
-            unsure.append((item, draft.pairs[item.leaf].result))
+    unsure = _separate_the_batch(draft, guess)
     if obstacle:
         classify.estimate_activations(
             draft.flow, [i.value for i in draft.inputs if i.axis is not None]
@@ -229,23 +226,44 @@ def _analyse(stager: Stager, options: Options, processes: int) -> Analysis:
     updates = trains or _updates_unseen(draft)
     if not trains:
         _require_no_gradient_options(draft, options)
-    paths, rows = stager.call.paths(), {i.value.shape[0] for i in draft.inputs if i.axis == 0}
-    for item in draft.inputs:
-        path = () if item.leaf is None else paths[item.leaf]
-        # An evaluation consumes nothing, and what cannot be told from the batch may be part of it.
-        may_be_rows = obstacle and len(path) == 2 and rows.intersection(item.value.shape[:1])
-        if item.spent and path[0].idx != 2 and (may_be_rows or not updates):
-            item.spent = False
+    if obstacle or not updates:
+        _spare(draft, everything=not updates)
     return Analysis(
         draft.staged, draft.inputs, gradients, trains, obstacle, guess.plain, updates, unsure
     )
 
 
+def _separate_the_batch(draft: _Draft, guess: batch.Guess) -> list[tuple[Input, int]]:
+    """Undoes the pairs that involve the batch. Returns those that are left in doubt."""
+    unsure = []
+    for item in draft.inputs:
+        result, found = draft.result(item), draft.pairs.get(item.leaf)
+        if item.leaf in guess.axes:
+            item.role, item.axis = Role.BATCH, guess.axes[item.leaf]
+            if found and found.descends:  # a learned code for each row, perhaps
+                unsure.append((item, found.result))
+            draft.forget(item)
+        elif result and result.axis is not None and result.shape == item.value.shape:
+            draft.forget(item)  # an activation that happens to have its shape
+        elif found and item.replaced and not item.proven:
+            unsure.append((item, found.result))
+    return unsure
+
+
+def _spare(draft: _Draft, everything: bool) -> None:
+    """An evaluation consumes nothing, and a bare array may belong to an unconfirmed batch."""
+    paths = draft.stager.call.paths()
+    rows = {item.value.shape[:1] for item in draft.inputs if item.axis == 0}
+    for item in draft.inputs:
+        if item.leaf is not None and (path := paths[item.leaf])[0].idx != 2:
+            may_be_rows = len(path) == 2 and item.value.shape[:1] in rows
+            item.spent = item.spent and not (everything or may_be_rows)
+
+
 def _updates_unseen(draft: _Draft) -> bool:
     """Whether a step with no backward pass in sight changes weights all the same."""
-    if any(op.optimizer or hides_a_gradient(op) for op in draft.flow.ops):
-        return True
-    return any(i.role is Role.PARAMETER and len(i.value.shape) > 1 for i in draft.inputs)
+    optimizes = any(op.optimizer or hides_a_gradient(op) for op in draft.flow.ops)
+    return optimizes or any(item.steps for item in draft.inputs)
 
 
 def _require_no_gradient_options(draft: _Draft, options: Options) -> None:
@@ -256,7 +274,8 @@ def _require_no_gradient_options(draft: _Draft, options: Options) -> None:
             "The step takes the gradient inside jax.shard_map, where precision, "
             "clip_norm and remat cannot reach it. Remove the shard_map: wrap shards the step."
         )
-    if options.clip_norm and _updates_unseen(draft):
+    changed = any(i.role is Role.PARAMETER and len(i.value.shape) > 1 for i in draft.inputs)
+    if options.clip_norm and (changed or _updates_unseen(draft)):
         raise StepError(
             "The step updates its weights without jax.grad or its like, so clip_norm has no "
             "gradient to clip. Drop clip_norm, and clip inside the step."
@@ -296,7 +315,7 @@ def _lift_constants(draft: _Draft, threshold: int) -> None:
 def _half_precision_state(draft: _Draft, options: Options) -> set[int | None]:
     """The leaves that need fp32 masters: all half-precision state, if a parameter is among it."""
     weights = classify.read_by_model(draft.flow)
-    parameters = [item for item in draft.trained if item.value in weights]
+    parameters = [item for item in draft.trained if item.steps or item.value in weights]
     for item in parameters:
         dtype = item.value.dtype
         if jnp.issubdtype(dtype, jnp.inexact) and dtype not in (np.float32, *HALF):

@@ -21,6 +21,7 @@ from zerojax.compiler.analysis import Analysis
 from zerojax.compiler.classify import Role
 from zerojax.compiler.flow import Edge, Flow
 from zerojax.compiler.graph import CAST, CONSTRAINT, PRODUCTS, Op, Phase, Value
+from zerojax.compiler.trace import own_frames
 
 MATRIX_PRODUCTS = PRODUCTS | {"ragged_dot_general"}
 VIEWS = frozenset({"transpose", "reshape", "squeeze", "slice", "dynamic_slice", "rev", "copy"})
@@ -55,7 +56,7 @@ def choose(analysis: Analysis, flow: Flow, dtype: np.dtype, scaled: bool) -> Cho
         dtypes = {value.dtype for value in op.ins[:2]}
         if op.name not in MATRIX_PRODUCTS or _F32 not in dtypes or model.is_optimizers(op):
             continue
-        cotangent = None
+        cotangent, site = None, own_frames(op) or op
         if not dtypes <= {_F32, dtype}:
             reason = f"its operands are {' and '.join(sorted(map(str, dtypes)))}"
         elif _is_exact(op):
@@ -63,13 +64,13 @@ def choose(analysis: Analysis, flow: Flow, dtype: np.dtype, scaled: bool) -> Cho
         elif op.phase is not Phase.BACKWARD:
             reason = model.why_not(op)
         else:
-            # JAX gives a product's derivatives that product's own traceback.
-            reasons = forward.get(_frames(op), [None])
+            # A product that stays as written keeps its derivatives so.
+            reasons = forward.get(site, [None])
             reason = reasons[0] if all(reasons) else None
             if scaled and not reason:
                 cotangent, reason = model.cotangent(op)
         if op.phase is not Phase.BACKWARD:
-            forward[_frames(op)].append(reason)
+            forward[site].append(reason)
         if reason:
             choice.declined[op] = reason
         else:
@@ -85,11 +86,6 @@ def multiplications(op: Op) -> int:
 def is_table(value: Value) -> bool:
     """Vectors, such as biases and the gains of a norm, are too small to be worth rounding."""
     return sum(size > 1 for size in value.shape) > 1
-
-
-def _frames(op: Op) -> Any:
-    traceback = op.source and op.source.traceback
-    return tuple(map(tuple, traceback.raw_frames())) if traceback else op
 
 
 def _is_exact(op: Op) -> bool:
@@ -110,7 +106,9 @@ class _Model:
     def __init__(self, analysis: Analysis, flow: Flow) -> None:
         self.flow = flow
         trained = analysis.values(Role.PARAMETER)
-        weights = [*trained, *analysis.values(Role.FROZEN)]
+        # Small weights in the step's closure are constants of the graph.
+        self._constants = [v for v in analysis.graph.constants() if v.is_float and v.size > 1]
+        weights = [*trained, *analysis.values(Role.FROZEN), *filter(is_table, self._constants)]
         self.learned = flow.downstream(trained)
         self.of_weights = flow.downstream(weights)
         self.weights = flow.downstream(weights, lambda edge: not edge.dst.active)
@@ -118,7 +116,7 @@ class _Model:
         noise = [op.outs[0] for op in flow.ops if op.name == "random_bits"]
         self.data = flow.downstream([*noise, *(value for value in flow.definer if value.active)])
         products = [op.outs[0] for op in flow.ops if op.name in MATRIX_PRODUCTS]
-        self.not_parameters = flow.downstream([*analysis.values(Role.FROZEN), *products])
+        self.not_parameters = flow.downstream([*weights[len(trained) :], *products])
         self.later: set[Value] = set()  # activations of a forward pass that follows an update
         turns = [op for op in flow.ops if op.name in ("sin", "cos", "tan", "exp", "rem", "floor")]
         turns = [op for op in turns if op.name != "exp" or op.ins[0].dtype.kind == "c"]
@@ -131,7 +129,11 @@ class _Model:
 
     def _positions(self) -> set[Value]:
         """Floats that stand for whole numbers, which half precision holds only up to 256."""
-        found: set[Value] = set()
+        found = {
+            value
+            for value in self._constants
+            if not value.active and _holds_large_counts(value.const)
+        }
         for op in self.flow.ops:
             source = op.ins[0].dtype if op.name == CAST else None
             counts = source and jnp.issubdtype(source, jnp.integer) and source.itemsize > 1
@@ -243,6 +245,13 @@ class _Model:
             stack += [v for v in op.ins if v.active and v not in seen]
             seen.update(op.ins)
         return True
+
+
+def _holds_large_counts(constant: Any) -> bool:
+    if not getattr(constant, "is_fully_addressable", True):
+        return False
+    array = np.asarray(constant).astype(np.float64)
+    return bool(np.abs(array).max() > 256 and np.all(array == np.round(array)))
 
 
 def _starts_from_one(seed: Op) -> bool:

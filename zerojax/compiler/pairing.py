@@ -23,7 +23,7 @@ from zerojax.compiler.terms import Terms, is_inexact
 Path = tuple[str, ...]
 
 _POSITION = re.compile(r"\[\d+\]")
-_NEARLY_ALL = 0.9
+_ALL, _NEARLY_ALL = 0.995, 0.9
 _SPLITTING = frozenset(
     {"random_split", "random_wrap", "random_unwrap", "slice", "squeeze", "unstack", "split"}
     | {"dynamic_slice", "copy"}
@@ -50,13 +50,15 @@ class Pair:
     Attributes:
       result: Its position among the results.
       spent: Whether the caller can be taken to have no more use for the argument.
-      descends: Whether the result is the argument less a gradient.
+      steps: Whether the result is all of the argument, or nearly, plus a change that it learns.
+      descends: Whether that change is a gradient taken away.
       twins: Other results that are gradient steps from the same weight.
     """
 
     result: int
     proven: bool = True
     spent: bool = True
+    steps: bool = False
     descends: bool = False
     twins: list[int] = dataclasses.field(default_factory=list)
 
@@ -78,6 +80,7 @@ class _Claim(NamedTuple):
     unrivalled: int
     argument: int
     result: int
+    steps: bool
 
 
 class _Pairing:
@@ -89,8 +92,17 @@ class _Pairing:
         self.outs = {j: x.value for j, x in enumerate(results) if x.value is not None}
         self.index = {value: i for i, value in self.ins.items()}
         self.terms = Terms(graph, self.index)
-        self.weights = classify.read_by_model(flow)
         self.trained = flow.downstream(classify.leaving_backward(graph, flow), classify.in_update)
+        self.weights = set(classify.read_by_model(flow))
+        # A teacher may have a head that this step has no use for, and is a teacher all the same.
+        learning = {
+            x for value in self.outs.values() if value in self.trained for x in self.terms.of(value)
+        }
+        fixed = {x.root for x in arguments if x.value in self.weights}
+        fixed -= {x.root for x in arguments if x.value in learning}
+        self.weights.update(
+            x.value for x in arguments if x.root in fixed and x.value and x.value.size > 1
+        )
         self.pairs: dict[int, Pair] = {}
         self.taken: set[int] = set()
         self.ruled_out: set[tuple[int, int]] = set()
@@ -143,18 +155,25 @@ class _Pairing:
             for i, (gain, mixed) in held.items():
                 value, keys = self.ins[i], self._shared_keys(i, j)
                 is_weight, is_trained = value in self.weights, result in self.trained or slope != 0
-                is_step = is_weight and is_trained and gain >= _NEARLY_ALL
+                if is_weight and not self.terms.gradients and gain >= _NEARLY_ALL:
+                    is_trained = self._learns_unseen(value, result)
+                # No gradient reads a weight that the loss is linear in.
+                is_step = is_trained and gain >= (_NEARLY_ALL if is_weight else _ALL)
                 # A gradient with its weight decay, or how far a weight has moved.
-                derived = (is_weight and slope > 0 and not is_step) or is_difference
+                ascends = is_weight and slope > 0 and not is_step
+                derived = is_difference or (ascends and (slope >= _NEARLY_ALL or gain < 1e-3))
+                kept = i in unchanged and self._shared_keys(i, unchanged[i]) >= keys + is_step
                 if gain <= 0 or (derived and not (is_step and slope < 0)):
                     self.ruled_out.add((i, j))
-                elif i in unchanged and (keys, is_step) <= (
-                    self._shared_keys(i, unchanged[i]),
-                    False,
-                ):
-                    continue
-                elif self._continues(i, j, gain, mixed, is_trained):
-                    yield _Claim(is_step, keys, slope < 0, round(gain, 9), -len(held), i, j)
+                elif not (ascends or kept) and self._continues(i, j, gain, mixed, is_trained):
+                    rank = is_step and is_weight, keys, slope < 0, round(gain, 9), -len(held)
+                    yield _Claim(*rank, i, j, is_step and (is_weight or slope != 0))
+
+    def _learns_unseen(self, weight: Value, result: Value) -> bool:
+        """Whether it changes by what the model makes of it, as with a backward pass by hand."""
+        near = self.flow.downstream([weight], lambda edge: edge.op.name not in PRODUCTS)
+        outs = [e.dst for v in near for e in self.flow.out_of[v] if e.op.name in PRODUCTS]
+        return result in self.flow.downstream(outs or [v for v in near if v.size > weight.size])
 
     def _continues(self, i: int, j: int, gain: float, mixed: bool, is_trained: bool) -> bool:
         """Whether a result that has an argument as a term is a next value of it."""
@@ -165,10 +184,10 @@ class _Pairing:
             # A frozen weight plus an adapter is a new array, where a moving average forgets.
             forgets = gain < 1 or not is_inexact(value) or self._overwrites(self.outs[j])
             return mixed and (forgets or value not in self.weights)
-        if not self._keys_agree(i, j):
-            return False
         if not is_inexact(value):
             return mixed
+        if not self._keys_agree(i, j):
+            return False
         # A loss has its coefficients as terms, and is not their next value.
         in_loss = any(op.phase is Phase.FORWARD for op in self.flow.consumers(value))
         return not in_loss and (gain >= 0.5 if mixed else _NEARLY_ALL <= gain < 1)
@@ -192,15 +211,18 @@ class _Pairing:
             is_anchor = not claim.is_step and any(
                 self.ins[i] in self.terms.of(self.outs[found.result])
                 for x in others
-                if x.is_step and (found := self.pairs.get(x.argument))
+                if x.gain > claim.gain and (found := self.pairs.get(x.argument)) and found.steps
             )
             if not tied and not is_anchor:
-                value = self.ins[i]
-                # Donating a lone number saves nothing, and it may be a setting.
-                is_setting = value.size == 1 and value.is_float and self.outs[j] not in self.trained
-                self._take(
-                    i, j, Pair(j, spent=not is_setting, descends=claim.is_step and claim.descends)
-                )
+                descends = claim.steps and claim.descends
+                self._take(i, j, Pair(j, True, self._is_spent(i, j), claim.steps, descends))
+
+    def _is_spent(self, i: int, j: int) -> bool:
+        value, is_named = self.ins[i], bool(_names(self.arguments[i].path))
+        if value.size == 1 and self.outs[j] not in self.trained:
+            # Donating a lone number saves nothing, and it may be a setting.
+            return not value.is_float and self._keys_agree(i, j)
+        return not is_named or self._keys_agree(i, j)
 
     def _split_keys(self) -> None:
         """By JAX's rules a key that has been split is used up, and one of its parts goes on."""
@@ -244,7 +266,7 @@ class _Pairing:
         if i not in self.pairs or self.pairs[i].result != j:
             for k in [k for k, found in self.pairs.items() if k == i or found.result == j]:
                 self.taken.discard(self.pairs.pop(k).result)
-        self.pairs[i] = Pair(j)
+        self.pairs.setdefault(i, Pair(j)).spent = True
         self.taken.add(j)
 
     def _likely(self, twins: set[int]) -> Iterator[tuple[int, bool, int, int]]:

@@ -143,6 +143,8 @@ class Terms:
         first = whole(ins[0])
         if name in _SAME:
             return [first if op.params.get("dimensions") is None or name == "squeeze" else {}]
+        if name == "integer_pow" and op.params["y"] == 1:  # as optax writes a first moment
+            return [first]
         if name in ("add", "add_any", "sub"):
             return [_added([first, _times(whole(ins[1]), -1 if name == "sub" else 1)])]
         if name == "neg" or name in _KEEP_SIGN:

@@ -88,6 +88,13 @@ def _optimizer_site(traceback: Any) -> Any:
     return (codes[inside[-1] :], positions[inside[-1] + 1 :]) if inside else None
 
 
+def own_frames(op: Op) -> tuple[Any, ...]:
+    """The calls that led to `op`, without JAX's. Its derivatives have the same ones."""
+    traceback = op.source and op.source.traceback
+    frames = zip(*traceback.raw_frames()) if traceback else ()
+    return tuple((id(code), at) for code, at in frames if not code.co_filename.startswith(_JAX))
+
+
 def user_line(op: Op) -> str:
     """Where the user wrote `op`, as `file:line`."""
     traceback = op.source and op.source.traceback

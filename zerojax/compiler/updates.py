@@ -6,7 +6,7 @@ Where that could be read in two ways, the update says so, and must not be clippe
 """
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from zerojax.compiler import classify, loss_factors
@@ -29,6 +29,7 @@ class Update:
 
     Attributes:
       gradients: Each with the weights that it moves. Weights that are added share a gradient.
+      counts: How often each stands in the tree that the user sees.
       readers: The operations of the update that read them.
       line: Where the user's code first does so.
       returned: Whether the step updates nothing, and only returns them.
@@ -36,17 +37,11 @@ class Update:
     """
 
     gradients: dict[Value, list[Input]]
+    counts: list[int]
     readers: list[Op]
     line: str
     returned: bool = False
     doubt: str | None = None
-
-    def counts(self) -> list[int]:
-        """How often each gradient stands in the tree that the user sees."""
-        return [
-            max(1, sum(item.value.size == value.size for item in owners))
-            for value, owners in self.gradients.items()
-        ]
 
 
 class Updates:
@@ -71,13 +66,15 @@ class Updates:
         }
         state = {item: result for item, result in state.items() if result in self.trained}
         self._model = model = classify.read_by_model(flow)
-        self._weights = {i: x for i, x in state.items() if i.value in model} or state
+        self._weights = {i: x for i, x in state.items() if i.steps or i.value in model} or state
         self._by_result = {result: item for item, result in self._weights.items()}
         self._returned = not state
         self._leading = flow.upstream(state.values() or graph.outputs, _outside_the_model)
+        self._first = {op.optimizer: op for op in reversed(flow.ops) if op.optimizer}
         called = self._called()
         entries = [value for gradients, _ in called for value in gradients]
-        self.terms = Terms(graph, [item.value for item in analysis.inputs], entries)
+        copies = {self._past_copies(value) for value in raw}
+        self.terms = Terms(graph, [item.value for item in analysis.inputs], [*entries, *copies])
         self._moved = self._owners_by_terms()
         self.found = [self._update(*call) for call in called] + self._by_hand(entries)
         seen = [value for update in self.found for value in update.gradients]
@@ -132,17 +129,38 @@ class Updates:
         updates = []
         for values in self._passes:
             if gradients := [v for v in values if v not in entering and moves_weights(v)]:
+                gradients = [self._past_copies(value) for value in gradients]
                 edges = [edge for value in gradients for edge in flow.out_of[value]]
                 readers = [e.op for e in edges if _outside_the_model(e) and e.dst in self._leading]
                 updates.append(self._update(gradients, list(dict.fromkeys(readers))))
                 updates[-1].doubt = self._doubt(updates[-1], updates[:-1])
         return updates
 
+    def _past_copies(self, value: Value) -> Value:
+        """The gradient after a `pmean`, a cast or a constraint, where the step may also log it."""
+        while len(edges := self._flow.out_of[value]) == 1 and not self._returned:
+            if (
+                edges[0].op.name not in (CAST, CONSTRAINT, "copy")
+                or edges[0].dst in self._by_result
+            ):
+                break
+            value = edges[0].dst
+        return value
+
     def _update(self, gradients: list[Value], readers: list[Op]) -> Update:
-        place = next(iter(readers), None) or self._flow.producer(gradients[0])
+        flow, place = self._flow, next(iter(readers), None)
+        # Inside a branch or a jitted function, a traceback stops short of the user's code.
+        place = self._first.get(place.optimizer, place) if place else flow.producer(gradients[0])
+        # One gradient may go to two optimizers.
+        reach = flow.downstream((out for op in readers for out in op.outs), _outside_the_model)
+        owners = {value: self._owners(value, reach) for value in gradients}
+        counts = [sum(x.value.size == v.size for x in found) for v, found in owners.items()]
+        if self._returned:
+            terms = Counter(x for out in self._analysis.graph.outputs for x in self.terms.of(out))
+            counts = [terms[value] for value in gradients]
+            counts = [count // max(1, min(counts)) for count in counts]
         line = user_line(place) if place else "an unknown line"
-        owners = {value: self._owners(value) for value in gradients}
-        return Update(owners, readers, line, self._returned)
+        return Update(owners, [max(1, n) for n in counts], readers, line, self._returned)
 
     def _owners_by_terms(self) -> dict[Value, list[Input]]:
         moved = defaultdict(list)
@@ -151,7 +169,7 @@ class Updates:
                 moved[source].append(item)
         return moved
 
-    def _owners(self, gradient: Value) -> list[Input]:
+    def _owners(self, gradient: Value, reach: Collection[Value]) -> list[Input]:
         # Terms end at a product, such as Muon's.
         near = self._flow.downstream(
             [gradient], lambda edge: edge.src.size == edge.dst.size > 1 and classify.in_update(edge)
@@ -160,7 +178,7 @@ class Updates:
             *self._moved[gradient],
             *(self._by_result[v] for v in near if v in self._by_result),
         ]
-        found = list(dict.fromkeys(found))
+        found = [item for item in dict.fromkeys(found) if self._weights[item] in reach]
 
         def follows_another(item: Input) -> bool:  # as a teacher follows its student
             terms = self.terms.of(self._weights[item])
@@ -174,7 +192,7 @@ class Updates:
             return "sums per-example gradients itself"
         results = set(self._weights.values()) or set(self._analysis.graph.outputs)
         reached = results.intersection(flow.downstream(gradients, classify.in_update))
-        raw = set(self._raw)
+        raw = {value for other in earlier for value in other.gradients}
         for other in earlier:
             # What reaches a result only through the weights of a later pass is an earlier update.
             direct = flow.downstream(
@@ -185,7 +203,7 @@ class Updates:
                 return "combines the gradients of several backward passes"
         if any(len(gradients.keys() & self.terms.of(value).keys()) > 1 for value in reached):
             return "adds up several gradients"
-        if loss_factors.may_be_scaled(flow, list(gradients)):
+        if loss_factors.may_be_scaled(flow, list(flow.upstream(gradients, classify.in_update))):
             return "multiplies its loss by a number that may be a loss scale"
         return None
 

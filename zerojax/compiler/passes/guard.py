@@ -84,11 +84,11 @@ def apply(analysis: Analysis, options: Options, random: Collection[Value]) -> Gu
     squares, counts = [], []
     for update in updates.found if measurable else ():
         squares.append(_measure(graph, list(update.gradients)))
-        counts += update.counts()
+        counts += update.counts
         guard.checked += [_name(*pair) for pair in update.gradients.items()]
         if options.clip_norm:
             _clip(analysis, update, squares[-1], options.clip_norm)
-            guard.clipped.append({"line": update.line, "gradients": sum(update.counts())})
+            guard.clipped.append({"line": update.line, "gradients": sum(update.counts)})
     others = {v: _name(v, []) for v in updates.hidden if top_level(analysis, [v])}
     if not measurable:  # a gradient that is not finite makes what it changes so
         others = _changed(analysis, updates) | others
@@ -171,7 +171,7 @@ def _require_clippable(updates: Sequence[Update], measurable: bool) -> None:
 
 
 def _clip(analysis: Analysis, update: Update, squares: Value, limit: float) -> None:
-    graph, counts = analysis.graph, update.counts()
+    graph, counts = analysis.graph, update.counts
 
     def factor(squares: Any) -> Any:  # DeepSpeed's formula
         return 1 / jnp.maximum(1, (_norm(squares, counts) + 1e-6) / limit)

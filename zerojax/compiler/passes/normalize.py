@@ -29,7 +29,7 @@ _COUNTING = (rows.ELEMENTWISE - {CONSTRAINT, "device_put"}) | {
 
 def apply(graph: Graph, devices: Devices) -> None:
     flow, edits = Flow(graph), Edits()
-    for value in graph.inputs:  # `verify` runs on one device what was traced for many
+    for value in graph.inputs:
         value.model = devices.model_part(value.model, value.shape)
     weights = classify.weights(flow)
     tensor.adopt(
