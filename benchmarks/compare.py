@@ -3,7 +3,7 @@
     python benchmarks/compare.py quick --peer-python PEERS/bin/python
 
 `peers/README.md` says how to install the peers, and what each engine and each column is. The exit
-status is 1 if a run fails or if losses disagree.
+status is 1 if a run fails, if losses disagree or if there was time for no run.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import time
 from pathlib import Path
 
 from peers import report, scheduler
-from peers.cases import ENGINES, MODELS, Case, suite, tasks_of
+from peers.cases import ENGINES, MODELS, Case, made_tiny, suite, tasks_of
 
 
 def make_parser():
@@ -32,6 +32,7 @@ def make_parser():
     add = parser.add_argument
     add("suite", choices=("quick", "cpu", "gpu"), help="quick is the first four cases of cpu")
     add("--peer-python", default=sys.executable, help="the Python that has torch and deepspeed")
+    add("--tiny", action="store_true", help="rehearse the gpu suite on a CPU, with a tiny model")
     add("--cases", nargs="+", metavar="PATTERN", help="names or globs, in the order to run them")
     add("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     add("--set", nargs="+", default=[], metavar="FIELD=VALUE", help="e.g. scan=true rows=2")
@@ -60,7 +61,7 @@ def parse_changes(parser, assignments):
     choices = {name: {word: word for word in known} for name, known in words.items()}
     choices["stage"] = {str(stage): stage for stage in range(4)}
     for field in dataclasses.fields(Case):
-        if field.type is bool:
+        if field.type is bool and field.name != "tiny":
             choices[field.name] = {"true": True, "false": False}
     counts, changes = ("rows", "microbatches", "warmup", "samples", "window"), {}
     for name, _, text in (assignment.lower().partition("=") for assignment in assignments):
@@ -77,7 +78,10 @@ def parse_changes(parser, assignments):
 
 
 def choose_cases(parser, args):
-    known = suite(args.suite, args.devices or (count_gpus(parser) if args.suite == "gpu" else 2))
+    if args.tiny and args.suite != "gpu":
+        parser.error("--tiny is for the gpu suite")
+    devices = args.devices or (2 if args.suite != "gpu" else 1 if args.tiny else count_gpus(parser))
+    known = [made_tiny(case) if args.tiny else case for case in suite(args.suite, devices)]
     changes, chosen = parse_changes(parser, args.set), []
     for pattern in args.cases or ["*"]:
         matches = [case for case in known if fnmatch.fnmatch(case.name, pattern)]
@@ -101,7 +105,7 @@ def main():
     if not peer_python:
         parser.error(f"--peer-python {args.peer_python} is not a program")
     cores = len(os.sched_getaffinity(0))
-    overlap = args.overlap or (cores if args.suite == "gpu" else 1)
+    overlap = args.overlap or (2 if args.tiny else cores if args.suite == "gpu" else 1)
     paths = os.path.abspath(peer_python), args.cache.resolve()
     settings = scheduler.Settings(*paths, overlap, args.timeout, args.budget, args.plain_malloc)
     engines = [engine for engine in ENGINES if engine in args.engines]
@@ -132,7 +136,8 @@ def main():
         device = next((row["device"] for row in rows if "device" in row), cases[0].platform)
         title = f"{machine['devices']} x {device}, {cores} cores"
         report.chart(rows, title, args.output / "compare.svg")
-    return int(any(row["status"] == "failed" or row.get("losses_agree") is False for row in rows))
+    wrong = any(row["status"] == "failed" or row.get("losses_agree") is False for row in rows)
+    return int(wrong or not any(row["status"] == "ok" for row in rows))
 
 
 if __name__ == "__main__":

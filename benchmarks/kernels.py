@@ -6,8 +6,8 @@ Weights, gradients and moments are float32, on one device. `wall_ms` is the time
 loop, host work included; the optimizer "none" shows JAX's cost of passing the arrays alone. On a
 GPU, `device_ms` is the sum of its kernels' durations, which leaves out the gaps between launches,
 and `of_copy` is the least bytes that the update must move, over that time, as a fraction of a
-device copy's bandwidth. PyTorch and DeepSpeed run only on a GPU, in `kernels_torch.py`, and are
-skipped where they are not installed.
+device copy's bandwidth. PyTorch and DeepSpeed run in `kernels_torch.py`, on a GPU or under
+`--tiny`, and are skipped where they are not installed.
 """
 
 import argparse
@@ -26,6 +26,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax
 import jax.numpy as jnp
 import optax
+import stand_ins
 from jax.sharding import NamedSharding, PartitionSpec
 from kernels_timing import wall_ms
 
@@ -114,9 +115,9 @@ def kernel_times(run):
     return [statistics.mean(ms for _, ms in kernel) for kernel in zip(*calls)]
 
 
-def copy_bandwidth():
+def copy_bandwidth(elements):
     """GB/s, read plus written, of the faster of XLA's elementwise kernel and a plain copy."""
-    x = jax.random.normal(jax.random.key(0), (2**29,))
+    x = jax.random.normal(jax.random.key(0), (elements,))
     rates = []
     for copy in (jax.jit(jnp.negative), jax.jit(jnp.copy)):
 
@@ -196,20 +197,31 @@ def main():
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--workloads", nargs="+", choices=known, default=list(known))
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
+    parser.add_argument("--peer-python", default=sys.executable, help="the one that has torch")
+    parser.add_argument("--tiny", action="store_true", help="rehearse a GPU's run on a CPU")
     args = parser.parse_args()
     chosen = {name: known[name] for name in args.workloads}
+    if args.tiny:
+        stand_ins.install()
+        chosen = {"large": [(16, 128)]}
     result = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "skipped": {}}
 
     # Started now, so that DeepSpeed builds its kernels while JAX compiles; it waits for its input.
-    command = [sys.executable, Path(__file__).with_name("kernels_torch.py")]
+    command = [args.peer_python, Path(__file__).with_name("kernels_torch.py")]
+    command.append("cuda" if on_gpu else "cpu")
+    # DeepSpeed looks for ninja beside its Python.
+    path = os.pathsep.join([os.path.dirname(args.peer_python), os.environ["PATH"]])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    peers = subprocess.Popen(command, **pipes) if on_gpu else None
-    programs = compile_all(chosen, args.optimizers, on_gpu)
+    as_on_gpu, environ = on_gpu or args.tiny, os.environ | {"PATH": path}
+    peers = subprocess.Popen(command, env=environ, **pipes) if as_on_gpu else None
+    programs = compile_all(chosen, args.optimizers, as_on_gpu)
     progress("compiled")
     if peers:
         peers.stdout.readline()  # Its build must not compete with the timings for the host.
-        result["copy_gb_per_s"] = copy_bandwidth()
+        result["copy_gb_per_s"] = copy_bandwidth(2**16 if args.tiny else 2**29)
     rows = measure(programs, chosen, on_gpu)
+    if args.json:  # in case there is no time left for the peers
+        args.json.write_text(json.dumps(result | {"rows": rows}, indent=1) + "\n")
     if peers:
         output, _ = peers.communicate(
             json.dumps([chosen, [[r["workload"], r["optimizer"]] for r in rows]])
@@ -219,7 +231,7 @@ def main():
     else:
         result["skipped"] = {"torch": "no GPU", "deepspeed": "no GPU"}
 
-    rows.sort(key=lambda r: (args.workloads.index(r["workload"]), r["optimizer"]))
+    rows.sort(key=lambda r: (list(chosen).index(r["workload"]), r["optimizer"]))
     for row in rows:
         if "device_ms" in row:
             least = OPTIMIZERS[row["optimizer"]][1] * sum(map(math.prod, chosen[row["workload"]]))

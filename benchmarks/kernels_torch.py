@@ -13,6 +13,8 @@ import sys
 
 from kernels_timing import wall_ms
 
+DEVICE = sys.argv[1]  # "cuda", or "cpu" for a rehearsal
+
 
 def load_peers():
     """A builder for each (optimizer, library) that is installed, and why the others are not."""
@@ -20,7 +22,7 @@ def load_peers():
     try:
         import torch
 
-        torch.zeros(1, device="cuda")
+        torch.zeros(1, device=DEVICE)
     except (ImportError, AssertionError, RuntimeError) as error:
         return peers, {"torch": str(error), "deepspeed": "needs PyTorch on a GPU"}
     fused = functools.partial(torch.optim.AdamW, fused=True)
@@ -29,11 +31,12 @@ def load_peers():
         from deepspeed.ops.adam import FusedAdam
         from deepspeed.ops.lamb import FusedLamb
 
-        weights = [torch.nn.Parameter(torch.zeros(1, device="cuda"))]
+        weights = [torch.nn.Parameter(torch.zeros(1, device=DEVICE))]
+        builds = {"adamw": FusedAdam, "clip+adamw": FusedAdam}
+        builds |= {"lamb": FusedLamb} if DEVICE == "cuda" else {}  # It has no CPU kernel.
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            list(pool.map(lambda build: build(weights), [FusedAdam, FusedLamb]))
-        peers["adamw", "deepspeed"] = peers["clip+adamw", "deepspeed"] = FusedAdam
-        peers["lamb", "deepspeed"] = FusedLamb
+            list(pool.map(lambda build: build(weights), set(builds.values())))
+        peers |= {(optimizer, "deepspeed"): build for optimizer, build in builds.items()}
     except Exception as error:  # Building runs a compiler, which can fail in any way.
         skipped["deepspeed"] = f"{type(error).__name__}: {error}"[-300:]
     return peers, skipped
@@ -42,7 +45,7 @@ def load_peers():
 def measure(build, shapes, clip, profile):
     import torch
 
-    params = [torch.nn.Parameter(torch.randn(shape, device="cuda")) for shape in shapes]
+    params = [torch.nn.Parameter(torch.randn(shape, device=DEVICE)) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
     optimizer = build(params, lr=1e-3, weight_decay=0.01)
@@ -52,7 +55,7 @@ def measure(build, shapes, clip, profile):
             if clip:
                 torch.nn.utils.clip_grad_norm_(params, 1.0)
             optimizer.step()
-        torch.cuda.synchronize()
+        getattr(torch, DEVICE).synchronize()
 
     run(2)
     if not profile:
@@ -72,7 +75,7 @@ def main():
     print(file=answer, flush=True)
     workloads, cases = json.load(sys.stdin)
     rows = {}
-    for profile in (False, True):
+    for profile in (False, True) if DEVICE == "cuda" else (False,):
         for workload, shapes in workloads.items():
             for (optimizer, library), build in peers.items():
                 if [workload, optimizer] in cases:

@@ -1,6 +1,6 @@
 """How close offloading comes to the speed of the disk, and of a GPU's link to the host.
 
-    python benchmarks/offload.py [--only disk|host] [--folder DIR] [--json FILE]
+    python benchmarks/offload.py [--only disk|host] [--folder DIR] [--json FILE] [--tiny]
 
 The model is a stack of square matrices on a batch of eight rows, so that a step is nearly all
 update. `host` is the default on a GPU. A share is the time that the step's bytes would take at the
@@ -96,7 +96,7 @@ def placement(kind):
     return jax.sharding.make_single_device_sharding(jax.local_devices()[0], memory_kind=kind)
 
 
-def link(size=1 << 30):
+def link(size):
     """Bytes per second to the device, and from it."""
     there = jax.device_put(jnp.ones(size // 4), placement("device"))
     here = jax.device_put(there, placement("pinned_host"))
@@ -122,7 +122,7 @@ def update_on_host(layers, width):
 
 
 def host(layers=16, width=4096):
-    to_device, to_host = link()
+    to_device, to_host = link(4 * layers * width**2)
     yield {"link to the device GB/s": to_device / 1e9, "link to the host GB/s": to_host / 1e9}
     count = layers * width**2
     # In come the masters for the bf16 copy, then masters and moments. Those three go out again.
@@ -153,12 +153,14 @@ def main():
     parser.add_argument("--only", choices=["disk", "host"])
     parser.add_argument("--folder", default=tempfile.gettempdir(), help="on the disk to measure")
     parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--tiny", action="store_true", help="rehearse on any device")
     args = parser.parse_args()
+    sizes = {"layers": 2, "width": 256} if args.tiny else {}
     kind = args.only or ("host" if jax.default_backend() == "gpu" else "disk")
-    if kind == "host" and jax.default_backend() == "cpu":
+    if kind == "host" and jax.default_backend() == "cpu" and not args.tiny:
         parser.error("--only host needs an accelerator: a CPU has no link to measure")
     results = {"device": jax.local_devices()[0].device_kind}
-    for part in host() if kind == "host" else disk(args.folder):
+    for part in host(**sizes) if kind == "host" else disk(args.folder, **sizes):
         for name, value in part.items():
             print(f"{name:55}{value:10.3f}", flush=True)
         results |= part

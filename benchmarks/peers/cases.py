@@ -23,6 +23,7 @@ class Model:
 
 MODELS = {
     "gpt-tiny": Model("gpt", 1, 32, 16, 128, 2, 2, 128),
+    "gpt-tiles": Model("gpt", 1, 128, 16, 128, 2, 2, 128),  # few blocks for interpreted kernels
     "llama-tiny": Model("llama", 2, 32, 16, 128, 4, 2, 64),
     "conv-tiny": Model("conv", 2, 8, 8, 10),
     "gpt-5m": Model("gpt", 4, 256, 128, 8192, 4, 4, 1024),
@@ -43,6 +44,7 @@ class Case:
       processes: Whether JAX takes a process for each device. PyTorch always does.
       scan: Whether JAX loops over stacked layers, which compiles sooner, or unrolls them.
       samples: Timings taken, each of `window` steps with no wait for the device between them.
+      tiny: Whether CPU devices go through a GPU's steps, with stand-ins for its kernels.
     """
 
     model: str
@@ -59,12 +61,17 @@ class Case:
     warmup: int = 3
     samples: int = 9
     window: int = 1
+    tiny: bool = False
 
     @property
     def name(self):
         extras = [flag for flag in ("offload", "checkpoint", "processes") if getattr(self, flag)]
         extras += [f"accumulate{self.microbatches}"] * (self.microbatches > 1)
         return "-".join([self.model, f"stage{self.stage}", self.precision, *extras])
+
+    @property
+    def as_on_gpu(self):
+        return self.platform == "gpu" or self.tiny
 
     @property
     def size(self):
@@ -101,6 +108,12 @@ def suite(name, devices):
     return [replace(case, devices=devices) for case in cases]
 
 
+def made_tiny(case):
+    """A case of the gpu suite for a CPU. Its two sizes of model become one."""
+    sizes = {"model": "gpt-tiles", "rows": 2, "warmup": 2, "samples": 1, "window": 2}
+    return replace(case, platform="cpu", tiny=True, **sizes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     """One run. Cases that differ only in what an engine ignores share their task."""
@@ -116,7 +129,7 @@ class Task:
     @property
     def rehearses(self):
         """Whether its set-up computes on the GPU, as `torch.compile` does."""
-        return self.engine == "fsdp2" and self.case.platform == "gpu"
+        return self.engine == "fsdp2" and self.case.as_on_gpu
 
 
 def tasks_of(engine, case):

@@ -6,6 +6,7 @@ import os
 import jax
 import jax.numpy as jnp
 import optax
+import stand_ins
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 import zerojax
@@ -28,6 +29,8 @@ class _Engine:
 
     def __init__(self, task, rank, folder):
         self.case, self.variant = task.case, task.variant
+        if self.case.tiny:
+            stand_ins.install()
         if self.case.platform == "cpu":
             jax.config.update("jax_num_cpu_devices", self.case.devices // task.ranks)
         zerojax.init_distributed()
@@ -48,7 +51,7 @@ class _Engine:
         # The allocator grows on demand, so that waiting tasks hold nothing. Grown leaf by leaf, it
         # could be left with no region large enough for the step's temporaries.
         shape = (max(self.about["compiled_bytes"] // 2**22, 1), 2**20)
-        for device in self.mesh.local_devices if self.case.platform == "gpu" else ():
+        for device in self.mesh.local_devices if self.case.as_on_gpu else ():
             fill = jax.jit(lambda: jnp.zeros(shape), out_shardings=SingleDeviceSharding(device))
             with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
                 fill().block_until_ready().delete()

@@ -74,7 +74,7 @@ def _environment(task, python, port, settings):
     }
     if not gpu and not settings.plain_malloc:
         fixed |= _KEEP_MEMORY
-    if gpu and settings.overlap > 1:
+    if task.case.as_on_gpu and settings.overlap > 1:
         fixed["XLA_FLAGS"] = prepend("XLA_FLAGS", _NO_AUTOTUNING, separator=" ")
     return defaults | dict(os.environ) | fixed
 

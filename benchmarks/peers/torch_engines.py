@@ -73,6 +73,8 @@ class DeepSpeed(_Engine):
             self.about["build_error"] = traceback.format_exc()[-2000:]
             self.about["settings"] = f"torch's fused AdamW ({self.about['settings']} did not build)"
             self._optimizer = functools.partial(torch.optim.AdamW, fused=True)
+        if self.case.tiny:  # A GPU's run does not build the CPU's all-reduce, which takes a minute.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         backend = "nccl" if self.gpu else "gloo"
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, **self.group)
 
@@ -148,11 +150,14 @@ class FSDP2(_Engine):
         options = {"mesh": self._mesh, "mp_policy": fsdp.MixedPrecisionPolicy(self.dtype)}
         if self.case.offload:
             options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=self.gpu)
+        # A rehearsal traces as a GPU's run does, and saves the minutes that C++ kernels take.
+        backend = "aot_eager" if self.case.tiny else "inductor"
+        compiled = functools.partial(torch.compile, dynamic=False, backend=backend)
         if self._compiles:
-            model.loss = torch.compile(model.loss, dynamic=False)
+            model.loss = compiled(model.loss)
         for layer in model.layers:
             if self._compiles:
-                layer.forward = torch.compile(layer.forward, dynamic=False)
+                layer.forward = compiled(layer.forward)
             fsdp.fully_shard(layer, reshard_after_forward=self.case.stage == 3, **options)
         # The root's weights are the first that the backward pass needs.
         fsdp.fully_shard(model, reshard_after_forward=False, **options)

@@ -1,6 +1,7 @@
-"""The passes on real GPUs, with cuDNN attention and the fused optimizer's kernels."""
+"""The passes on real GPUs, with cuDNN attention and the fused optimizer's kernels.
 
-import dataclasses
+`benchmarks/gpu.py --tiny` runs them on CPU devices, with a smaller model and stand-in kernels.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,22 @@ import pytest
 
 import zerojax
 from zerojax.models import GPT, GPTConfig, make_batch, make_state, train_step
+from zerojax.topology import data_mesh
 
 pytestmark = pytest.mark.gpu
 
-CONFIG = GPTConfig(512, 128, 3, 256, 4, dropout=0.1)
 SGD = optax.sgd(0.1, momentum=0.9)
 
 
+def mesh():
+    return data_mesh(jax.devices()[:2] if jax.default_backend() == "cpu" else jax.devices())
+
+
 def job(tx=SGD, **changes):
-    model = GPT(dataclasses.replace(CONFIG, **changes))
-    ids = np.random.default_rng(0).integers(0, 512, (8 * jax.device_count(), 129))
+    tiny = jax.default_backend() == "cpu"
+    sizes = (128, 16, 1, 128, 2) if tiny else (512, 128, 3, 256, 4)
+    model = GPT(GPTConfig(*sizes, hidden=128 if tiny else None, dropout=0.1, **changes))
+    ids = np.random.default_rng(0).integers(0, sizes[0], (8 * mesh().size, sizes[1] + 1))
     return jax.jit(lambda: make_state(model, tx, jax.random.key(0)))(), make_batch(ids)
 
 
@@ -34,7 +41,7 @@ def job(tx=SGD, **changes):
     ],
 )
 def test_gradients_equal_those_of_the_plain_fp32_step(changes, options, tolerance):
-    step = zerojax.wrap(train_step, **options)
+    step = zerojax.wrap(train_step, mesh=mesh(), **options)
     actual = step(*job(**changes))[0].opt_state
     expected = jax.jit(train_step)(*job(scan=changes.get("scan", False)))[0].opt_state
     difference = optax.tree.sub(zerojax.unshard(actual), zerojax.unshard(expected))
@@ -43,7 +50,7 @@ def test_gradients_equal_those_of_the_plain_fp32_step(changes, options, toleranc
 
 
 def test_verify_with_the_fused_optimizer():
-    step = zerojax.wrap(train_step, stage=3, clip_norm=1.0, microbatches=2)
+    step = zerojax.wrap(train_step, mesh=mesh(), stage=3, clip_norm=1.0, microbatches=2)
     state, batch = job(zerojax.fused_adamw(1e-3, eps=1e-6))
     assert step.verify(state, batch).error < 0.02
     assert "mosaic_gpu" in step.report(state, batch).optimizer_kernel
