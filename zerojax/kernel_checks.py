@@ -24,20 +24,23 @@ from zerojax.errors import ZeroJaxWarning
 
 THREAD = "zerojax-kernel-check"
 _CHANNEL = service.Channel("kernels")
+# Generating and tuning GPU code for the reference's products would take seconds.
+_QUICKLY = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Check(NamedTuple):
-    """A kernel and its reference, as functions of the arrays that `inputs` makes.
+    """A kernel and its reference, as functions of arrays.
 
     Attributes:
       name: What the user is told.
       case: Whatever else selects the kernel's code, such as a dtype. Each case is checked once.
+      inputs: Makes the arguments of each call. Calls of equal shapes are compiled once.
       tolerance: Relative to a result's size. One of a narrow dtype may also be rounded otherwise.
     """
 
     name: str
     case: str
-    inputs: Callable[[np.random.Generator], Any]
+    inputs: Callable[[np.random.Generator], list[tuple[Any, ...]]]
     kernel: Callable[..., Any]
     reference: Callable[..., Any]
     tolerance: float
@@ -137,12 +140,12 @@ def agree(allowed_for: Collection[str]) -> bool:
 
 
 def _compare(check: Check, device: Any) -> str | None:
-    inputs = jax.device_put(check.inputs(np.random.default_rng(0)), device)
-    # Tuning the reference's products would take seconds.
-    options = {"xla_gpu_autotune_level": 0} if device.platform == "gpu" else None
+    calls = jax.device_put(check.inputs(np.random.default_rng(0)), device)
+    options = _QUICKLY if device.platform == "gpu" else None
 
     def results(fn: Callable[..., Any]) -> list[np.ndarray]:
-        return jax.device_get(jax.tree.leaves(jax.jit(fn, compiler_options=options)(*inputs)))
+        jitted = jax.jit(fn, compiler_options=options)
+        return jax.device_get(jax.tree.leaves([jitted(*args) for args in calls]))
 
     with jax.default_matmul_precision("highest"):
         expected = results(check.reference)

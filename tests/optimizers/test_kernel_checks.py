@@ -14,6 +14,7 @@ from optimizer_oracle import needs_mosaic_gpu
 import pallas_kernels
 import zerojax
 from zerojax import kernel_checks, topology
+from zerojax.compiler.passes import fuse_check
 from zerojax.errors import ZeroJaxWarning
 from zerojax.models import GPT, GPTConfig, attention, make_batch, make_state, train_step
 
@@ -32,7 +33,7 @@ def raises(*args, **keywords):
 
 def checked(kernel, name="a kernel"):
     check = kernel_checks.Check(
-        name, "", lambda rng: [rng.normal(size=10**5).astype("f4")], kernel, jnp.sin, 1e-3
+        name, "", lambda rng: [(rng.normal(size=10**5).astype("f4"),)], kernel, jnp.sin, 1e-3
     )
     return kernel_checks.fault(check, kernel_checks.traced_target())
 
@@ -254,3 +255,26 @@ def test_devices_that_are_only_compiled_for_keep_their_kernels(monkeypatch):
     step = zerojax.wrap(steps.train_step, mesh=topology.h100_mesh(2))
     report = step.report(steps.state_of(tx=zerojax.fused_adam(0.1)), steps.batch())
     assert report.optimizer_kernel == ("mosaic_gpu" if jax.__version_info__ >= (0, 11) else "xla")
+
+
+@pytest.mark.h100
+def test_the_checks_themselves_compile_for_an_h100():
+    """Or a check would fail on a GPU for reasons of its own."""
+    mesh, q = topology.h100_mesh(1), jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16)
+    cudnn = attention._check("cudnn", attention._cudnn, q, q, 128)
+    programs = [(cudnn, cudnn.reference)]
+    if (backend := pallas_kernels.backend_for(mesh.devices.flat[0])).name != "xla":
+        rule, dtypes = pallas_kernels.Rule("decoupled"), ("f4", jnp.bfloat16, "f4", "f4")
+        adam = fuse_check.check(backend, rule, dtypes, whole=True, norms=True)
+        programs += [(adam, adam.kernel), (adam, adam.reference)]
+    for check, fn in programs:
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P())
+            ),
+            check.inputs(np.random.default_rng(0))[0],
+        )
+        text = (
+            jax.jit(fn, compiler_options=kernel_checks._QUICKLY).lower(*shapes).compile().as_text()
+        )
+        assert ('custom_call_target="mosaic' in text) == (fn is check.kernel)

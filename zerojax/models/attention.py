@@ -78,9 +78,9 @@ def _check(
     """The result and the gradients, for two blocks of tokens and heads like the model's."""
     dtype, width, group = q.dtype, q.shape[3], min(q.shape[2] // k.shape[2], 2)
 
-    def inputs(rng: np.random.Generator) -> list[np.ndarray]:
+    def inputs(rng: np.random.Generator) -> list[tuple[np.ndarray, ...]]:
         heads = (2 * group, 2, 2, 2 * group)
-        return [rng.normal(size=(2, 2 * block, count, width)).astype(dtype) for count in heads]
+        return [tuple(rng.normal(size=(2, 2 * block, n, width)).astype(dtype) for n in heads)]
 
     def results(attend: Callable[..., jax.Array], *arrays: jax.Array) -> Any:
         out, pull = jax.vjp(attend, *arrays[:3])
@@ -89,7 +89,7 @@ def _check(
 
     case = f"{dtype}, {width=}, {group=}, {block=}"
     ours, reference = (functools.partial(results, attend) for attend in (kernel, _in_float32))
-    return kernel_checks.Check(name, case, inputs, ours, reference, _TOLERANCE)
+    return kernel_checks.Check(_NAMES[name], case, inputs, ours, reference, _TOLERANCE)
 
 
 def causal_attention(
@@ -120,7 +120,7 @@ def causal_attention(
     if kernel == "splash":
         block, on_tpu = math.gcd(q.shape[1], 512), getattr(target.first, "platform", "") == "tpu"
         attend = functools.partial(_splash, block=block, on_tpu=on_tpu)
-    if fault := kernel_checks.fault(_check(_NAMES[kernel], attend, *half[:2], block), target):
+    if fault := kernel_checks.fault(_check(kernel, attend, half[0], half[1], block), target):
         kernel_checks.warn()
         return noted(_xla(q, k, v), fault)
     if kernel == "splash":

@@ -35,24 +35,14 @@ def check(backend: Backend, rule: Rule, dtypes: Sequence[Any], whole: bool, norm
         trees = [
             [x.astype(dtype) for x in xs] for xs, dtype in zip((params, grads, mu, nu), dtypes)
         ]
-        return Hyper(*np.float32(_HYPER)), trees, np.array([True, False])
+        return [(Hyper(*np.array(_HYPER, np.float32)), trees, np.bool_(x)) for x in (True, False)]
 
-    def update(backend: Backend, hyper: Hyper, trees: Any, flags: Any) -> Any:
-        applied, skipped = (
-            pallas_kernels.update_in_place(
-                rule,
-                hyper,
-                *trees,
-                backend=backend,
-                decayed=[True, False],
-                grad_scale=0.8,
-                apply=flag,
-                part=int(whole),
-            )
-            for flag in flags
+    def update(backend: Backend, hyper: Hyper, trees: Any, apply: Any) -> Any:
+        settings: Any = {"decayed": [True, False], "grad_scale": 0.8, "part": int(whole)}
+        new = pallas_kernels.update_in_place(
+            rule, hyper, *trees, backend=backend, apply=apply, **settings
         )
-        sums = pallas_kernels.sums_of_squares(trees[1], backend=backend) if norms else ()
-        return applied, skipped, list(sums)
+        return new, list(pallas_kernels.sums_of_squares(trees[1], backend=backend) if norms else ())
 
     case = f"{backend}, {rule}, {[np.dtype(x).name for x in dtypes]}, {whole=}, {norms=}"
     kernel, reference = (functools.partial(update, x) for x in (backend, Backend("xla")))
