@@ -107,6 +107,15 @@ def test_an_update_by_hand_that_can_be_read_in_two_ways_is_refused(prepare):
         step.lower(weights(), X, Y)
 
 
+def test_a_scale_that_python_folds_into_the_rate_is_refused():
+    def step(p, x, y, scale):
+        grads = jax.grad(lambda p: scale * loss(p, x, y))(p)
+        return tree(lambda p, g: p - 0.1 / scale * g, p, grads)
+
+    with pytest.raises(StepError, match="may be a loss scale"):
+        wrap(step, clip_norm=LIMIT).lower(weights(), X, Y, 1024.0)
+
+
 def test_each_optimizer_has_its_own_norm():
     def step(p, x, y):
         g = grad(p, x, y)

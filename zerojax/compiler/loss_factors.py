@@ -37,8 +37,13 @@ def own_scale(flow: Flow, gradients: Sequence[Value]) -> list[Factor]:
 
 
 def may_be_scaled(flow: Flow, gradients: Sequence[Value]) -> bool:
-    """Python may have folded the inverse of a constant into the learning rate, unseen."""
-    constants = [x for x in _of_the_loss(flow, gradients) if isinstance(x, float)]
+    """Python may have folded the inverse of a setting into the learning rate, unseen."""
+    factors = _of_the_loss(flow, gradients)
+    settings = [x for x in factors if isinstance(x, Value)]
+    # A factor that is computed from arrays, such as one over a count of tokens, is no setting.
+    if any(all(not value.shape for value in flow.upstream([x])) for x in settings):
+        return True
+    constants = [x for x in factors if isinstance(x, float)]
     return math.prod(constants) > 1 or bool(own_scale(flow, gradients))
 
 

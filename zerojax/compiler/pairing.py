@@ -119,6 +119,7 @@ class _Pairing:
             found = self.pairs.get(claim.argument)
             if claim.is_step and claim.result not in self.taken and found and found.proven:
                 found.twins.append(claim.result)
+        self._spare_lone_leaves()
         twins = {j for found in self.pairs.values() for j in found.twins}
         for *_, i, j in sorted(self._likely(twins), key=lambda x: x[:2], reverse=True):
             self._take(i, j, Pair(j, proven=False, spent=False))
@@ -218,11 +219,22 @@ class _Pairing:
                 self._take(i, j, Pair(j, True, self._is_spent(i, j), claim.steps, descends))
 
     def _is_spent(self, i: int, j: int) -> bool:
-        value, is_named = self.ins[i], bool(_names(self.arguments[i].path))
+        value = self.ins[i]
         if value.size == 1 and self.outs[j] not in self.trained:
             # Donating a lone number saves nothing, and it may be a setting.
             return not value.is_float and self._keys_agree(i, j)
-        return not is_named or self._keys_agree(i, j)
+        return True
+
+    def _spare_lone_leaves(self) -> None:
+        """One array of a container, returned alone under another name, may be a changed batch."""
+        alone = [
+            self.arguments[i] for i, x in self.ins.items() if i not in self.pairs and x.size > 1
+        ]
+        partly = {(root, path[:-1]) for root, path, _ in alone if path}
+        for i, found in self.pairs.items():
+            root, path, _ = self.arguments[i]
+            if path and (root, path[:-1]) in partly and not self._shared_keys(i, found.result):
+                found.spent = False
 
     def _split_keys(self) -> None:
         """By JAX's rules a key that has been split is used up, and one of its parts goes on."""

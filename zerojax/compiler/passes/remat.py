@@ -5,6 +5,7 @@ between its layers, at the places that make the peak smallest. Forward operation
 into backward, so every value, dropout masks included, is computed as it was.
 """
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Collection
@@ -178,7 +179,10 @@ def _unrolled(graph: Graph, store: _Store) -> None:
     starts, saved = _cut(forward, first_reader.keys() - kept, store.cost)
     saved |= kept
     edits, replaced = Edits(), {}
-    stored = _put_away(forward, saved, store, edits)
+    # Each forward pass apart: a later one may need the gradients of an earlier one.
+    ends, stored = [order[op] for op in backward], {}
+    for _, ops in itertools.groupby(forward, lambda op: bisect.bisect(ends, order[op])):
+        stored |= _put_away(list(ops), saved, store, edits)
     cotangents = [
         (op, out) for op in backward for out in op.outs if out.active and op.phase is Phase.BACKWARD
     ]
