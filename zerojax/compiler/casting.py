@@ -21,7 +21,7 @@ from zerojax.compiler.analysis import Analysis
 from zerojax.compiler.classify import Role
 from zerojax.compiler.flow import Edge, Flow
 from zerojax.compiler.graph import CAST, CONSTRAINT, PRODUCTS, Op, Phase, Value
-from zerojax.compiler.trace import own_frames
+from zerojax.compiler.trace import is_derivative, own_frames
 
 MATRIX_PRODUCTS = PRODUCTS | {"ragged_dot_general"}
 VIEWS = frozenset({"transpose", "reshape", "squeeze", "slice", "dynamic_slice", "rev", "copy"})
@@ -61,16 +61,15 @@ def choose(analysis: Analysis, flow: Flow, dtype: np.dtype, scaled: bool) -> Cho
             reason = f"its operands are {' and '.join(sorted(map(str, dtypes)))}"
         elif _is_exact(op):
             reason = "it asks for its precision"
-        elif op.phase is not Phase.BACKWARD:
+        elif not is_derivative(op):
             reason = model.why_not(op)
+            forward[site].append(reason)
         else:
             # A product that stays as written keeps its derivatives so.
             reasons = forward.get(site, [None])
             reason = reasons[0] if all(reasons) else None
-            if scaled and not reason:
+            if scaled and not reason and op.phase is Phase.BACKWARD:
                 cotangent, reason = model.cotangent(op)
-        if op.phase is not Phase.BACKWARD:
-            forward[site].append(reason)
         if reason:
             choice.declined[op] = reason
         else:

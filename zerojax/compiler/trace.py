@@ -88,6 +88,13 @@ def _optimizer_site(traceback: Any) -> Any:
     return (codes[inside[-1] :], positions[inside[-1] + 1 :]) if inside else None
 
 
+def is_derivative(op: Op) -> bool:
+    """Whether `op` is of a backward pass, even an inner one that is part of an outer forward."""
+    if op.phase is Phase.FORWARD and op.source:
+        return "transpose" in _compat.transforms(op.source.name_stack)
+    return op.phase is Phase.BACKWARD
+
+
 def own_frames(op: Op) -> tuple[Any, ...]:
     """The calls that led to `op`, without JAX's. Its derivatives have the same ones."""
     traceback = op.source and op.source.traceback
