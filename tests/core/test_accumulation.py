@@ -339,6 +339,14 @@ def test_a_step_with_nothing_to_split_is_refused():
         split(lambda b: b["x"].mean()).lower(data())
 
 
+def test_rows_that_the_step_cuts_too_finely_are_named():
+    def loss(p, b):
+        return sum(term(p, {"x": x}) for x in jnp.split(b["x"], 3))
+
+    with pytest.raises(StepError, match=r"works on 4 rows, which do not divide by .* = 6"):
+        split(step_for(loss)).lower(weights(), data())
+
+
 def test_an_effect_is_not_repeated_for_each_micro_batch():
     def step(p, b):
         calls = jax.new_ref(0)

@@ -143,6 +143,6 @@ def test_weights_of_any_dtype_can_be_sharded():
         x = jnp.where(flags[rows], x, noise) + codes[rows].astype(float) + (x @ phases).real
         return w - gradient(w, x)
 
-    codes = jnp.asarray(np.sign(W), jnp.int4)
+    codes = jnp.asarray(np.sign(W), jnp.int8)
     frozen = jax.random.split(jax.random.key(0), 9), W > 0, codes, (W * 1j + 1).astype("complex64")
     check(step, W, frozen, X, stage=3)

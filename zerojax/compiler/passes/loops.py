@@ -137,15 +137,24 @@ class Study:
         return found
 
     def _require_rows(self, op: Op, nested: bool) -> None:
-        if op.bodies:
-            ends = [value for body in op.bodies for value in (*body.inputs, *body.outputs)]
-            if not rows.divide([*op.ins, *op.outs, *ends], self.parts):
+        ends = [value for body in op.bodies for value in (*body.inputs, *body.outputs)]
+        for value in (*op.ins, *op.outs, *ends):
+            if rows.divide([value], self.parts):
+                continue
+            if value.axis is None:
                 raise Obstacle(op, _MIXES)
-        elif is_ordered(op):
+            raise Obstacle(
+                op,
+                f"works on {value.shape[value.axis]} rows, which do not divide by devices x "
+                f"micro-batches = {self.parts}",
+            )
+        if op.bodies:
+            return
+        if is_ordered(op):
             raise Obstacle(op, "has an effect, which each micro-batch would repeat")
-        elif self.kinds[op] is Kind.MIXING:
+        if self.kinds[op] is Kind.MIXING:
             raise Obstacle(op, _MIXES)
-        elif self.kinds[op] is Kind.EXTREME and nested and op not in self.local:
+        if self.kinds[op] is Kind.EXTREME and nested and op not in self.local:
             raise Obstacle(op, "reduces over the batch inside a loop or branch")
 
     def splits(self, op: Op) -> bool:
