@@ -6,25 +6,27 @@ call, so it is done only for leaves that are new: neither a step's results nor p
 """
 
 import collections
+import contextlib
+import itertools
 import operator
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 
+from zerojax.compiler.call import picker
 from zerojax.disk.leaf import OnDisk
+from zerojax.padded import Padded
 from zerojax.state import stored
 
-# The ids of the state that the latest calls of any step returned, and one of its leaves. Once
-# that has gone, the ids may be those of other arrays.
-_RETURNED: collections.deque[tuple[Any, list[int]]] = collections.deque(maxlen=4)
+# What the latest calls of any step returned.
+_RETURNED: collections.deque[list[Any]] = collections.deque(maxlen=4)
 
 
-def note_returned(state: Sequence[Any]) -> None:
-    """`state` is what an executable has just made, so each leaf has memory of its own."""
-    if state:
-        _RETURNED.appendleft((weakref.ref(state[0]), list(map(id, state))))
+def note_returned(outputs: Sequence[Any]) -> None:
+    """An executable has just made `outputs`, so each has memory of its own."""
+    _RETURNED.appendleft(list(map(weakref.ref, outputs)))
 
 
 def buffers(leaf: Any) -> set[Any]:
@@ -42,38 +44,50 @@ class Aliases:
         self._donated = set(donated)
         alike = collections.defaultdict(list)
         for i, leaf in enumerate(leaves):
-            alike[getattr(leaf, "size", None), getattr(leaf, "dtype", None)].append(i)
+            if isinstance(leaf, jax.Array | Padded):
+                alike[leaf.size, leaf.dtype].append(i)
         # Those that are kept come first, since it is a donated one that has to be copied.
         self._groups = [
             sorted(group, key=self._donated.__contains__)
-            for (size, _), group in alike.items()
-            if size is not None and len(group) > 1 and not self._donated.isdisjoint(group)
+            for group in alike.values()
+            if len(group) > 1 and not self._donated.isdisjoint(group)
         ]
-        members = [i for group in self._groups for i in group]
-        self._given_up = [i for i in members if i in self._donated]
-        self._kept = [i for i in members if i not in self._donated]
-        self._checked: list[Any] = [lambda: None] * len(self._kept)
+        self._members = [i for group in self._groups for i in group]
+        self._pick = picker(self._members)
+        self._checked: list[Any] = []  # the leaves that were kept, when some were last new
+        self._usual: Callable[[Sequence[Any]], Sequence[Any]] | None = None
 
     def among(self, leaves: Sequence[Any]) -> list[int]:
         """The indices of the leaves to copy."""
-        new = set(map(id, map(leaves.__getitem__, self._given_up)))
-        is_repeated = len(new) < len(self._given_up)
-        for witness, ids in _RETURNED:
-            if new and (leaf := witness()) is not None and not leaf.is_deleted():
-                new.difference_update(ids)
-        kept = list(map(leaves.__getitem__, self._kept))
-        if not all(map(operator.is_, kept, map(operator.call, self._checked))):
-            new.update(id(x) for x, old in zip(kept, self._checked) if x is not old())
-            self._checked = [
-                weakref.ref(x) if type(x).__weakrefoffset__ else lambda: None for x in kept
-            ]
-        shared = []
-        for group in self._groups if new or is_repeated else ():
-            if is_repeated or any(id(leaves[i]) in new for i in group):
-                seen: set[Any] = set()
-                for i in group:
-                    own = buffers(leaves[i])
-                    if i in self._donated and not seen.isdisjoint(own):
-                        shared.append(i)
-                    seen |= own
-        return shared
+        members = self._pick(leaves)
+        known = self._checked + (_RETURNED[0] if _RETURNED else [])
+        # In a training loop each leaf comes from where it came from the last time.
+        with contextlib.suppress(IndexError):
+            if self._usual and all(
+                map(operator.is_, members, map(operator.call, self._usual(known)))
+            ):
+                return []
+        known += itertools.chain.from_iterable(itertools.islice(_RETURNED, 1, None))
+        places = dict(zip(map(id, map(operator.call, known)), itertools.count()))
+        counts = collections.Counter(map(id, members))
+        new = counts.keys() - places.keys()
+        if len(counts) < len(members):
+            new |= {id(leaves[i]) for i in self._donated if counts[id(leaves[i])] > 1}
+        self._usual = None if new else picker([places[id(x)] for x in members])
+        if new:
+            kept = (leaves[i] for i in self._members if i not in self._donated)
+            self._checked = list(map(weakref.ref, kept))
+        return [
+            i
+            for group in (self._groups if new else ())
+            if any(id(leaves[i]) in new for i in group)
+            for i in self._shared(leaves, group)
+        ]
+
+    def _shared(self, leaves: Sequence[Any], group: Sequence[int]) -> Iterator[int]:
+        seen: set[Any] = set()
+        for i in group:
+            own = buffers(leaves[i])
+            if i in self._donated and not seen.isdisjoint(own):
+                yield i
+            seen |= own

@@ -20,7 +20,7 @@ from zerojax import aliases, distributed
 from zerojax.compiler import _compat
 from zerojax.compiler.analysis import Input
 from zerojax.compiler.arithmetic import Calculator, Formula
-from zerojax.compiler.call import NUMBERS, Call, Slot, is_same, spec_of
+from zerojax.compiler.call import NUMBERS, Call, Slot, is_same, picker, spec_of
 from zerojax.compiler.classify import Role
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.program import Program
@@ -32,12 +32,6 @@ from zerojax.padded import Leaf, Padded, sharding_of
 from zerojax.state import as_leaf, cast, is_placed, place, stored
 
 _aval = operator.attrgetter("aval")
-
-
-def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    return lambda items: tuple(items[i] for i in indices)
 
 
 def _describe(leaf: Any) -> Any:
@@ -91,7 +85,7 @@ class Binding:
             if layouts[item.value].is_padded or isinstance(everything[index[item]], Leaf)
             if not isinstance(layouts[item.value].store, Disk)
         ]
-        self._fed = _picker([index[item] for item in program.fed])
+        self._fed = picker([index[item] for item in program.fed])
         self._donated_indices = [index[item] for item in program.donated]
         self._aliases: aliases.Aliases | None = None
         self._by_type: list[tuple[Any, Any]] | None = None
@@ -115,8 +109,8 @@ class Binding:
             # The executable checks the state that reaches it untouched, faster than Python could.
             elif not on_device or i in moved or fed[i].axis is not None:
                 watched.append(i)
-        self._idle, self._watched = _picker(idle), _picker(watched)
-        self._statics = _picker([i for i in range(len(leaves)) if i not in specs])
+        self._idle, self._watched = picker(idle), picker(watched)
+        self._statics = picker([i for i in range(len(leaves)) if i not in specs])
         self._expected_statics, self._expected = self._statics(leaves), self._observe(leaves)
 
     def _observe(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
@@ -218,7 +212,7 @@ class Binding:
                 self._constants.append(leaf)
                 if isinstance(leaf, Slot):
                     self._slots.append((position, leaf.index))
-        self._result = _picker(picks)
+        self._result = picker(picks)
         self._returned = [(i, x) for i, x in enumerate(self._constants) if isinstance(x, Formula)]
         sizes = {
             i: item.value.size for i, item in enumerate(self.sources) if item and item.replaced
@@ -226,14 +220,13 @@ class Binding:
         sizes = {i: size for i, size in sizes.items() if picks[i] < len(computed)}
         self.witness = max(sizes, key=sizes.__getitem__, default=None)
         roles = [item and item.role for item in self.sources]
-        self.weights = _picker([i for i in sizes if roles[i] is Role.PARAMETER])
+        self.weights = picker([i for i in sizes if roles[i] is Role.PARAMETER])
         self.frozen = [
             (item.name, item.leaf, i)
             for i, item in enumerate(self.sources)
             if item and item.leaf is not None and item.role is Role.FROZEN
         ]
         self.moves_frozen = not dict(self._moves).keys().isdisjoint(x[1] for x in self.frozen)
-        self._state = _picker([picks[i] for i in sizes])
         self._padded = [
             (i, x)
             for i, x in enumerate(program.results)
@@ -275,7 +268,7 @@ class Binding:
         count = len(program.computed)
         for i, layout in self._padded:
             outputs[i] = as_leaf(outputs[i], layout)
-        aliases.note_returned(self._state(outputs))
+        aliases.note_returned(outputs[:count])
         for i in self._as_arrays:  # a number that the step returns as an array, as `jax.jit` does
             given[i] = jnp.asarray(given[i])
         constants = self._constants.copy()
@@ -290,7 +283,7 @@ class Binding:
                 if isinstance(arg, jax.Array):
                     kinds[type(arg)].append(i)
             # A method taken from the class runs through `map` with no Python for each leaf.
-            self._by_type = [(kind.is_deleted, _picker(indices)) for kind, indices in kinds.items()]
+            self._by_type = [(kind.is_deleted, picker(indices)) for kind, indices in kinds.items()]
         return any(any(map(is_deleted, pick(args))) for is_deleted, pick in self._by_type)
 
     def _spent(self, leaves: Sequence[Any]) -> set[int]:

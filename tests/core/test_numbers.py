@@ -63,6 +63,7 @@ MORE_USES = {
     "numpy scalars": (lambda x, n: x.astype(jnp.bfloat16) * (np.sqrt(2) * n), FLOATS, 1),
     "numpy arrays": (lambda x, n: x + (np.ones(1, np.float32) * n), FLOATS, 1),
     "numpy functions": (lambda x, n: x * np.sqrt(n), FLOATS, 3),
+    "np.ndim": (lambda x, n: x * n + np.ndim(n), FLOATS, 1),
     "math": (lambda x, n: x * math.cos(n / 10), INTS, 3),
     "abstract types": (lambda x, n: x * n * isinstance(n, numbers.Real), FLOATS, 1),
     "hasattr": (lambda x, n: x * n + hasattr(n, "shape"), FLOATS, 1),
@@ -247,6 +248,13 @@ def test_a_rate_times_the_size_of_a_pmap_axis_is_refused():
     with pytest.raises(StepError, match="size of the axis"):
         for lr in (0.0, 0.1):
             step(X, lr)
+
+
+@pytest.mark.ci
+def test_a_rate_in_a_pmap_step_is_traced():
+    step = wrap(lambda x, lr: lax.pmean(x * -lr, "i"), devices=1, axis_name="i")
+    assert_close([step(X, lr) for lr in FLOATS], [X * -lr for lr in FLOATS])
+    assert len(step._signatures) == 1
 
 
 @pytest.mark.ci

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -126,6 +127,12 @@ class Call:
                     root, *rest = self.objects.paths[path[1].idx]
                     names[i] = ".".join([owners[root], *map(str, rest)])
         return names
+
+
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return lambda items: tuple(items[i] for i in indices)
 
 
 def paths_of(tree: Any) -> list[tuple[Any, ...]]:

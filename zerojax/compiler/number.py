@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
+from jax.core import Tracer
 from jax.extend import core
 
 from zerojax.compiler import _compat
@@ -51,7 +52,7 @@ class Recorder:
         self._numbers: list[tuple[weakref.ref[Number], Formula]] = []
         self._mesh = jax.sharding.get_abstract_mesh()
         self._trace = core.find_top_trace(())
-        self.tracer_type: type = jax.core.Tracer
+        self.tracer_type: type = Tracer
 
     def leaf(self, index: int, value: Any, tracer: Any) -> "Number":
         formula = Formula(value, frozenset({index}))
@@ -146,10 +147,10 @@ def _constants(key: tuple[Any, ...]) -> list[Any]:
     return [x for x in key if not isinstance(x, Formula)]
 
 
-def _caller() -> str:
+def _caller(skip: tuple[str, ...] = _GO_BETWEENS) -> str:
     """The module that is using a `Number`."""
     frame: Any = sys._getframe(1)
-    while (module := frame.f_globals.get("__name__", "")).startswith(_GO_BETWEENS):
+    while (module := frame.f_globals.get("__name__", "")).startswith(skip):
         frame = frame.f_back
     return module
 
@@ -179,6 +180,8 @@ class Number:
         return type(self._formula.value)
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("ndim", "shape") and _caller(skip=(__name__,)).startswith("numpy."):
+            return getattr(np.asarray(self._formula.value), name)  # `np.ndim` needs no value
         if _called_by_jax():
             return self._tracer if name == "__jax_array__" else getattr(self._tracer(), name)
         if not _caller().startswith("zerojax.compiler."):

@@ -155,9 +155,9 @@ class Stager:
             recorders: list[Recorder] = []
             with contextlib.suppress(Exception):  # with the real numbers it works
                 staged = self._trace(_without(specs, self.python - free), True, recorders)
-                if not recorders[0].read and self._agree(plain, staged):
+                if not recorders[-1].read and self._agree(plain, staged):
                     return staged
-            if static := free & (recorders[0].read or self._namesakes(recorders[0].asked)):
+            if static := free & (recorders[-1].read or self._namesakes(recorders[-1].asked)):
                 free = free - static
             elif self.indices or not any(type(self.call.leaves[i]) is int for i in free):
                 break
@@ -285,10 +285,9 @@ class Stager:
             leaves, tree = self.run(given)
             leaves = list(map(formula_of, leaves))
             outputs = list(filter(_is_array, leaves))
-            if len(recorders) == 1:  # a second trace only serves to check the first
-                staged.leaves, staged.tree = [None if _is_array(x) else x for x in leaves], tree
-                if self.types is not None:
-                    staged.types = [jax.typeof(x).sharding.spec for x in outputs]
+            staged.leaves, staged.tree = [None if _is_array(x) else x for x in leaves], tree
+            if self.types is not None:
+                staged.types = [jax.typeof(x).sharding.spec for x in outputs]
             return outputs
 
         def abstract(index: int) -> jax.ShapeDtypeStruct:
@@ -310,8 +309,9 @@ class Stager:
                     pmean.without(traced, self.axis_name, check) if self.axis_name else traced()
                 )
             prune(staged.graph)
-            staged.arithmetic = recorders[0].arithmetic
-            staged.computed = recorders[0].finish(staged.graph, recorders[1:])
+            # Any earlier traces only served to check this one.
+            staged.arithmetic = recorders[-1].arithmetic
+            staged.computed = recorders[-1].finish(staged.graph, recorders[:-1])
         finally:
             for recorder in recorders:
                 recorder.close()
