@@ -309,6 +309,8 @@ class Binding:
         result, variables = self.program.analysis.staged.tree.unflatten(leaves)
         if call.objects:
             call.objects.write(call.roots, variables)
+            if changed := self.program.analysis.staged.attributes:
+                call.objects.apply_settings(call.roots, changed)
         return result
 
 

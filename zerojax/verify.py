@@ -174,7 +174,10 @@ class _Trial:
         return host
 
     def _stager(self, call: Call) -> Stager:
-        return Stager.on(self._program.devices, self._fn, call, self._program.options.axis_name)
+        options = self._program.options
+        stager = Stager.on(self._program.devices, self._fn, call, options.axis_name)
+        stager.skips = options.skips
+        return stager
 
     def compiled(self, changes: dict[str, Any]) -> Program:
         options = dataclasses.replace(self._program.options, **changes)

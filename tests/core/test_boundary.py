@@ -278,6 +278,23 @@ def test_nnx_attributes_that_change_between_calls():
     assert_close(run(wrap(steps.nnx_step, stage=3)), run(nnx.jit(steps.nnx_step)))
 
 
+def test_nnx_attributes_that_the_step_changes_are_kept():
+    def step(model, optimizer, metrics, batch, rate):
+        steps.nnx_step(model, optimizer, metrics, batch)
+        model.eval()
+        model.calls, model.dropout.rate = getattr(model, "calls", 0) + 1, rate
+
+    def run(step):
+        objects = steps.nnx_objects()
+        for i in range(2):
+            step(*objects, batch(i), 0.1 + i / 2)
+        model = objects[0]
+        assert (model.calls, model.dropout.rate, model.dropout.deterministic) == (2, 0.6, True)
+        return nnx.state(objects)
+
+    assert_close(run(wrap(step, 2)), run(step))
+
+
 def test_a_step_keeps_no_state_alive():
     step, nnx_step = wrap(train_step), wrap(steps.nnx_step)
     state, _ = steps.train(step, state_of())

@@ -136,6 +136,11 @@ def momentum_with_l2(p, s, x, y):
     return tree(lambda p, s: p - s / 10, p, s), s
 
 
+def momentum_without_friction(p, s, x, y):
+    s = tree(jnp.add, s, gradients(p, x, y))
+    return tree(jnp.subtract, p, s), s
+
+
 def normalised_with_a_fast_average(p, s, x, y):
     rate = 1 / (1 + jnp.abs(p["b"][0]))
     new = tree(lambda p: p / jnp.linalg.norm(p), descend(p, x, y))
@@ -165,6 +170,7 @@ def ascent_by_signs(p, s, x, y):
         clipped_with_average,
         flattened,
         momentum_with_l2,
+        momentum_without_friction,
         normalised_with_a_fast_average,
         target_network,
         teacher_that_follows,

@@ -91,6 +91,8 @@ def guesses(
             alike = [leaves for leaves in alike if leaves]
             # Weights may happen to have as many rows as the batch, so try leaving arguments out.
             runs = [alike[n:] for n in range(len(alike))] + [alike[:n] for n in range(len(alike))]
+            runs += [[leaves] for leaves in alike]
+            runs += [alike[:n] + alike[n + 1 :] for n in range(len(alike))]
             plain = is_plain(group, axis)
             for run in sorted(runs, key=len, reverse=True):
                 if any(leaves[0] in group for leaves in run):
@@ -98,10 +100,14 @@ def guesses(
             if not plain and axis == 0:
                 yield Guess(dict.fromkeys(group, axis), plain)
 
+    def distinct(axis: int) -> list[Guess]:
+        found: dict[frozenset[int], Guess] = {}
+        for guess in candidates(axis):
+            found.setdefault(frozenset(guess.axes), guess)
+        return list(found.values())
+
     # A step that accumulates by itself scans over the first axis, and has the batch on the second.
-    first, second = list(candidates(0)), list(candidates(1))
-    unique = {tuple(guess.axes.items()): guess for guess in first[: _MAX_GUESSES - 2] + second}
-    return list(unique.values())[:_MAX_GUESSES]
+    return (distinct(0)[: _MAX_GUESSES - 2] + distinct(1))[:_MAX_GUESSES]
 
 
 def _may_have_rows(spec: Spec) -> bool:

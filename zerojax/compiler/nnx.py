@@ -4,6 +4,7 @@ Imported only once the user has imported `flax.nnx`. Walking an object graph cos
 it is done once, and later calls only check that no attribute has been rebound.
 """
 
+import enum
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from flax import nnx
 
 from zerojax.compiler.call import Slot
 from zerojax.errors import StepError
+
+_PLAIN = (int, float, str, enum.Enum)
 
 
 def is_variable(x: Any) -> bool:
@@ -43,6 +46,9 @@ def detach(tree: Any) -> tuple[Any, Callable[[Any], Any] | None]:
         return tree, None
     graphdef, state = nnx.split(tree, graph=True)
     return state, lambda state: nnx.merge(graphdef, state)
+
+
+Settings = dict[tuple[tuple[Any, ...], str], Any]
 
 
 class Objects:
@@ -86,6 +92,25 @@ class Objects:
                 "take it out again inside the step with nnx.pop and return it."
             )
         return after.values()
+
+    @staticmethod
+    def settings(roots: Sequence[Any]) -> Settings:
+        """The attributes that hold plain Python values, by their object's path and their name."""
+        found = {}
+        for path, node in nnx.iter_graph(list(roots), graph=True):
+            for name, value in vars(node).items() if isinstance(node, nnx.Pytree) else ():
+                leaves = jax.tree.leaves(
+                    value, is_leaf=lambda x: not isinstance(x, list | tuple | dict)
+                )
+                if all(x is None or isinstance(x, _PLAIN) for x in leaves):
+                    found[path, name] = jax.tree.map(lambda x: x, value)  # a copy of its containers
+        return found
+
+    @staticmethod
+    def apply_settings(roots: Sequence[Any], changed: Settings) -> None:
+        nodes = dict(nnx.iter_graph(list(roots), graph=True))
+        for (path, name), value in changed.items():
+            setattr(nodes[path], name, jax.tree.map(lambda x: x, value))
 
     def write(self, roots: Sequence[Any], values: Sequence[Any]) -> None:
         """Stores `values` in the user's own objects."""

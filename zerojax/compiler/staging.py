@@ -56,6 +56,7 @@ class Staged:
       arithmetic: What the step did with its Python numbers.
       computed: The values of the graph that Python computes from those numbers. Each is defined
         by an operation that is right for the traced call alone, until it is made an input.
+      attributes: The plain attributes of NNX objects that the step sets.
     """
 
     graph: Graph
@@ -67,6 +68,7 @@ class Staged:
     types: list[P] = dataclasses.field(default_factory=list)
     arithmetic: Arithmetic = dataclasses.field(default_factory=Arithmetic)
     computed: dict[Value, Formula] = dataclasses.field(default_factory=dict)
+    attributes: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def output_paths(self) -> list[tuple[Any, ...]]:
         return [path for path, leaf in zip(paths_of(self.tree), self.leaves) if leaf is None]
@@ -87,6 +89,7 @@ class Stager:
       python: The leaves that the step is to see as Python numbers even where they are traced.
       indices: Whether the step indexes by one of them.
       counters: Those that come back as arrays, with one added.
+      attributes: What the latest run did to the plain attributes of NNX objects.
     """
 
     fn: Callable[..., Any]
@@ -101,6 +104,7 @@ class Stager:
     python: frozenset[int] = frozenset()
     indices: bool = False
     counters: frozenset[int] = frozenset()
+    attributes: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def on(
@@ -283,6 +287,9 @@ class Stager:
                 for i, x in zip(specs, arrays)
             }
             leaves, tree = self.run(given)
+            staged.attributes = self.attributes
+            if any(formula_of(x) is not x for x in jax.tree.leaves(list(self.attributes.values()))):
+                raise StepError("An attribute needs the number itself, and not its stand-in.")
             leaves = list(map(formula_of, leaves))
             outputs = list(filter(_is_array, leaves))
             staged.leaves, staged.tree = [None if _is_array(x) else x for x in leaves], tree
@@ -332,8 +339,15 @@ class Stager:
         slots = {id(root): Slot(i) for i, root in enumerate(roots)}
         loose = _loose_variables((args, kwargs), lambda x: id(x) in slots)
         before = jax.tree.leaves(loose)
+        attributes = call.objects.settings(roots) if call.objects else {}
         returned = (self.fn(*args, **kwargs), call.objects and call.objects.values_of(roots))
         leaves, tree = tree_util.tree_flatten(returned, is_leaf=lambda x: id(x) in slots)
+        now = call.objects.settings(roots) if call.objects else {}
+        self.attributes = {
+            key: x
+            for key, x in now.items()
+            if key not in attributes or not is_same(attributes[key], x)
+        }
         kept = {id(x) for x in (*leaves, *before)}
         if any(id(x) not in kept for x in jax.tree.leaves(loose)):
             raise StepError(
