@@ -259,6 +259,13 @@ def test_the_chart_keeps_names_as_text(tmp_path):
     assert {"stage 3", "100.7 MB"} <= set(texts)
 
 
+@pytest.mark.ci
+def test_fp16_is_planned_with_fused_attention(capsys):
+    found = command(capsys, "gpt2_tiny", "fp16", "--no-compile")
+    assert all(row["fits"] for row in found["rows"])
+    assert any("stand-in" in note for note in found["notes"])
+
+
 @pytest.mark.parametrize("known", hardware.TABLE.values(), ids=hardware.TABLE)
 def test_each_device_is_found_by_its_name_and_by_its_kind(known):
     target = Target.parse(f"16 {known.name.lower()}")

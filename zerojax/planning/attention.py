@@ -35,7 +35,8 @@ def _reads_all_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Arr
     return [out, out.astype(jnp.float32).sum(-1)]
 
 
-def _reads_all_backward(q: Any, k: Any, v: Any, out: Any, sums: Any, grad: Any) -> list[jax.Array]:
+def _reads_all_backward(q: Any, k: Any, v: Any, *rest: Any) -> list[jax.Array]:
+    sums, out, grad = rest[-3:]
     of_q = q * out * grad * sums[..., None].astype(q.dtype)
     of_group = of_q.reshape(*k.shape[:3], -1, k.shape[3]).sum(3)
     return [of_q, of_group * v, of_group * k]
@@ -55,4 +56,11 @@ def _saving(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
     return out, (q, k, v, out, sums)
 
 
-stand_in.defvjp(_saving, lambda saved, grad: tuple(_backward(*saved, grad)))
+def _gradients(saved: Any, grad: jax.Array) -> tuple[jax.Array, ...]:
+    q, k, v, out, sums = saved
+    # cuDNN's bias, lengths, offsets and page tables. The passes find operands by position.
+    unused = [jnp.zeros(0, q.dtype)] * 7
+    return tuple(_backward(q, k, v, *unused, sums, out, grad))
+
+
+stand_in.defvjp(_saving, _gradients)
