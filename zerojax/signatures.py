@@ -39,6 +39,7 @@ class Signature:
         self.text = ", ".join(f"{name}: {part}" for name, part in zip(names, parts))
         if conditions := program.analysis.staged.arithmetic.conditions:
             self.text += f", read from Python numbers: {[x.value for x in conditions]}"
+        self.arguments = self.text  # unlike the constants, these do not depend on the kernels
         if program.devices.processes > 1:  # a seed, say, that each process has compiled in
             self.text += f", constants in the step: {_digest(program.analysis.graph.constants())}"
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from zerojax import bases, distributed
+from zerojax import bases, distributed, kernel_checks
 from zerojax.binding import Binding, Copies
 from zerojax.compiler import _compat
 from zerojax.compiler.analysis import Analysis, Input, analyse
@@ -21,6 +21,7 @@ from zerojax.compiler.devices import Devices
 from zerojax.compiler.layout import Layout
 from zerojax.compiler.program import Program
 from zerojax.compiler.staging import Stager
+from zerojax.distributed.guard import agree
 from zerojax.errors import ConfigError, StepError, is_out_of_memory
 from zerojax.feedback import ErrorFeedback
 from zerojax.ledger import Ledger, Stats
@@ -173,6 +174,9 @@ class Step:
                     break
         call = self._flatten(args, kwargs)
         signature = self._signature(call, running=True)
+        while self._guard and not signature.has_run and not self._kernels_agree(signature):
+            self._signatures.remove(signature)
+            signature = self._signature(call, running=True)
         if signature.choice and signature.program.analysis.trains:
             self.options = signature.program.options
             if self._auto.settle(signature.choice):
@@ -180,6 +184,12 @@ class Step:
         binding = Binding(signature.program, call, self._copies)
         self._bindings = [(binding, signature), *self._bindings[: _MAX_BINDINGS - 1]]
         return self._run(binding, signature, call, args, kwargs)
+
+    def _kernels_agree(self, signature: Signature) -> bool:
+        """False in every process, if one has traced a kernel that failed its check in another."""
+        # A process that made another call would leave the rest waiting.
+        agree(f"{getattr(self, '__name__', 'the step')} with {signature.arguments}")
+        return kernel_checks.agree(signature.program.faults)
 
     def _run(
         self, binding: Binding, signature: Signature, call: Call, args: Any, kwargs: Any
@@ -251,7 +261,8 @@ class Step:
         devices, options, given = self.devices, self._asked, set(self._explicit)
         stager = Stager.on(devices, self._fn, call, options.axis_name)
         stager.skips = bool(options.skips)
-        analysis = analyse(stager, options, devices.feeders)
+        with kernel_checks.tracing_for(devices.mesh):
+            analysis = analyse(stager, options, devices.feeders)
         _feed_formulas(analysis, call.names(self._fn) if analysis.staged.computed else ())
         if self._config:
             implied = self._config.for_step(analysis.rows, devices.count, analysis.trains)

@@ -1,12 +1,15 @@
 """Kernels check themselves: right ones run, and XLA takes the place of wrong and broken ones."""
 
 import importlib
+import pathlib
+import re
 
 import cudnn_stand_in
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import processes
 import pytest
 import steps
 from optimizer_oracle import needs_mosaic_gpu
@@ -278,3 +281,19 @@ def test_the_checks_themselves_compile_for_an_h100():
             jax.jit(fn, compiler_options=kernel_checks._QUICKLY).lower(*shapes).compile().as_text()
         )
         assert ('custom_call_target="mosaic' in text) == (fn is check.kernel)
+
+
+@pytest.mark.h100
+def test_attention_is_not_checked_here_for_a_step_that_is_compiled_for_elsewhere():
+    step = zerojax.wrap(train_step, mesh=topology.h100_mesh(2))
+    with cudnn_stand_in.installed(backward=wrong_gradient):
+        assert step.report(*gpt("cudnn")).notes == ["Attention kernel: cudnn"]
+
+
+@ci
+@pytest.mark.parametrize("stage", ["3", pytest.param("auto", marks=pytest.mark.slow)])
+def test_a_fault_in_one_process_counts_in_all(stage):
+    worker = pathlib.Path(__file__).with_name("disagreeing_worker.py")
+    output = processes.finished(*processes.launch(2, worker, stage))
+    said = r"ran xla: .*cuDNN attention.*of process 1: .*TPU optimizer kernels.*of process 0: "
+    assert len(re.findall(said, output)) == 2, output
