@@ -12,6 +12,8 @@ import pytest
 from jax import lax
 from steps import assert_close, normal, wrap
 
+from zerojax.models import GPT, GPTConfig, Llama, LlamaConfig, make_batch, make_state, train_step
+
 X = normal(1, 16, 8)
 POSITIONS = np.arange(16, dtype=np.int32) * 257 + 1
 FREQUENCIES = (100 ** -(np.arange(8) / 8)).astype(np.float32)
@@ -87,6 +89,15 @@ def test_a_default_precision_for_all_products_is_no_mark_on_one():
         text = wrap(sgd(loss), 1, precision="bf16").lower(p, X).as_text()
     lines = [line for line in text.splitlines() if "dot_general" in line]
     assert [("HIGHEST" in line, "bf16" in line) for line in lines[:2]] == [(0, 1), (1, 0)]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(("family", "config"), [(GPT, GPTConfig), (Llama, LlamaConfig)])
+def test_a_language_model_leaves_no_product_in_fp32(family, config, precision):
+    model = family(config(vocab_size=32, context=8, layers=1, width=16, heads=2, scan=True))
+    state = jax.eval_shape(lambda: make_state(model, optax.sgd(0.1), jax.random.key(0)))
+    step = wrap(train_step, 1, precision=precision)
+    assert "f32" not in products(step, state, make_batch(np.zeros((2, 9), np.int32)))
 
 
 def experts(p, x):
