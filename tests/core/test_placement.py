@@ -154,3 +154,11 @@ def test_ordered_prints_keep_their_order_on_several_devices(options, capsys):
         jax.effects_barrier()
         printed.append(capsys.readouterr().out.split())
     assert printed[1] == printed[0] and printed[0][::2] == ["first", "0", "last"]
+
+
+def test_an_fp16_gradient_is_not_gathered_like_a_weight():
+    fp16, bf16 = (
+        wrap(steps.train_step, stage=2, precision=x).report(steps.state_of(), steps.batch())
+        for x in ("fp16", "bf16")
+    )
+    assert fp16.collectives["all-gather"] == bf16.collectives["all-gather"]

@@ -120,7 +120,10 @@ class _Gatherer:
 def _gather_copies_once(graph: Graph, gatherer: _Gatherer) -> None:
     """Below stage 3, the half-precision copy of the masters is whole for all of the step."""
     plan, dims = gatherer.plan, gatherer.dims
-    sharded, edits = _sharded(graph, plan), Edits()
+    sharded, edits = set(_sharded(graph, plan)), Edits()
+    # A gradient that is cast to half precision is no copy of a master, and stays sharded.
+    reduced = [op.outs[0] for op in graph.walk() if op.name == REDUCE]
+    sharded -= set(Flow(graph).downstream(reduced, lambda edge: edge.op.phase is not Phase.UPDATE))
     for op in graph.ops:
         if op.name == CAST and op.phase is not Phase.UPDATE and op.ins[0] in sharded:
             copy = op.outs[0]
