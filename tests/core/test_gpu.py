@@ -51,6 +51,6 @@ def test_gradients_equal_those_of_the_plain_fp32_step(changes, options, toleranc
 
 def test_verify_with_the_fused_optimizer():
     step = zerojax.wrap(train_step, mesh=mesh(), stage=3, clip_norm=1.0, microbatches=2)
-    state, batch = job(zerojax.fused_adamw(1e-3, eps=1e-6))
+    state, batch = job(zerojax.fused_adamw(1e-3))
     assert step.verify(state, batch).error < 0.02
     assert "mosaic_gpu" in step.report(state, batch).optimizer_kernel
