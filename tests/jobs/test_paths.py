@@ -54,6 +54,8 @@ def test_commands_refuse_a_url(arguments, capsys):
 def test_functions_refuse_a_url_that_pathlib_has_mangled():
     with pytest.raises(zerojax.ConfigError, match="is the URL"):
         zerojax.load_safetensors(pathlib.Path("gs://bucket/model"), {"w": jnp.ones(2)})
+    with pytest.raises(zerojax.ConfigError, match="is the URL"):
+        zerojax.Checkpointer(pathlib.Path("gs://bucket/run"))
 
 
 @pytest.mark.parametrize("name", ["run:1", "12:30/run", "./gs://run", "runs/a://b"])

@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 import xxhash
 from etils import epath
 
+from zerojax import paths
 from zerojax.checkpoint import manifest
 from zerojax.checkpoint.errors import DamagedCheckpointError, NoCheckpointError, listing
 from zerojax.errors import CheckpointError, ZeroJaxWarning
@@ -73,7 +74,8 @@ class Folder:
         self.is_local = "://" not in text
         if not text or not (self.is_local or text.startswith("gs://")):
             raise CheckpointError(f"Cannot keep checkpoints in {text!r}. Use a folder or gs://...")
-        self.path = epath.Path(os.path.abspath(os.path.expanduser(text)) if self.is_local else text)
+        local = self.is_local and paths.local(text, "A folder that is given as a Path")
+        self.path = epath.Path(os.path.abspath(local) if local else text)
         self.damaged: set[Saved] = set()
         if self.is_local and self.path.exists() and not self.path.is_dir():
             raise CheckpointError(f"{self.path} is a file. Name a folder for the checkpoints.")
