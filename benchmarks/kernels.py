@@ -92,7 +92,10 @@ def lower(optimizer, library, shapes):
 
     if library == "zerojax":
         graph, devices = trace(step, state + grads), Devices.of(placement().mesh)
-        fuse.apply(graph, devices, {x: Layout.of(x.shape, None, devices) for x in graph.inputs}, {})
+        layouts, faults = {x: Layout.of(x.shape, None, devices) for x in graph.inputs}, []
+        fuse.apply(graph, devices, layouts, {}, faults)
+        if faults:  # XLA's times would be reported as the kernels'.
+            sys.exit(faults[0])
     run = (lambda *flat: evaluate(graph, flat)) if library == "zerojax" else step
     return jax.jit(
         lambda state, grads: run(*state, *grads),

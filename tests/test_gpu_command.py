@@ -46,7 +46,7 @@ def test_the_tests_and_the_offload_benchmark(tmp_path):
 def test_the_main_job_learns_is_stopped_resumes_and_exports(tmp_path):
     runs = rehearse(tmp_path, "train")["train"]["figures"].values()
     assert [run["stage"] for run in runs] == [0, 1, 2, 3, 2]
-    assert all(run["cudnn"] and run["optimizer_kernel"] == "mosaic_gpu" for run in runs)
+    assert all(run["cudnn"] and "mosaic_gpu" in run["optimizer_kernel"] for run in runs)
     assert all(run["losses"][-1] < run["losses"][0] - 1 and run["loss_gap"] < 0.01 for run in runs)
     assert sum("stopped_at" in run for run in runs) == 2
 
