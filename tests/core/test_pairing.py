@@ -11,6 +11,8 @@ from steps import assert_close, normal, wrap
 
 import zerojax
 from zerojax import StepError
+from zerojax.compiler.flow import Flow
+from zerojax.compiler.updates import Updates
 
 X, Y = normal(1, 16, 8), normal(2, 16, 4)
 tree = jax.tree.map
@@ -260,6 +262,40 @@ def test_a_step_under_shard_map_still_donates_its_weights():
 
     assert spent(sharded(descend), weights()) == {"p"}
     assert spent(sharded(gradients), weights()) == set()
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.rprop(0.1),
+        optax.contrib.cocob(),
+        optax.contrib.prodigy(),
+        optax.contrib.muon(0.1),
+        optax.contrib.schedule_free_adamw(),
+        optax.optimistic_gradient_descent(0.1),
+        optax.chain(optax.sgd(0.1), optax.keep_params_nonnegative()),
+    ],
+    ids=["rprop", "cocob", "prodigy", "muon", "schedule-free", "optimistic", "nonnegative"],
+)
+def test_whatever_an_optimizer_returns_makes_the_next_weights(tx):
+    def step(p, opt_state, x, y):
+        updates, opt_state = tx.update(gradients(p, x, y), opt_state, p)
+        return optax.apply_updates(p, updates), opt_state
+
+    args = weights(), jax.eval_shape(tx.init, weights()), X, Y
+    analysis = wrap(step).traced(*args).analysis
+    state = [(i, item) for i, item in enumerate(analysis.inputs[:-2]) if item.value.size > 1]
+    assert all(item.output == i and item.spent == item.replaced for i, item in state)
+    [update] = Updates(analysis, Flow(analysis.graph)).found
+    assert update.counts == [1, 1]
+
+
+def test_statistics_that_are_written_over_cannot_be_skipped():
+    def step(p, statistics, x, y):
+        return descend(p, x - statistics["mean"], y), {"mean": x.mean(0)}
+
+    with pytest.raises(StepError, match=r"next value of statistics\['mean'\]"):
+        wrap(step, precision="bf16").lower(weights(), {"mean": X[0]}, X, Y)
 
 
 def test_a_backward_pass_by_hand_is_donated_and_skipped():

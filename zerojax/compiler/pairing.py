@@ -111,6 +111,7 @@ class _Pairing:
         claims = sorted(self._claims(), key=lambda claim: claim[:5], reverse=True)
         self._settle(claims)
         self._split_keys()
+        self._optimizer_records()
         self._containers()
         for j, result in self.outs.items():
             if result in self.index:
@@ -250,6 +251,31 @@ class _Pairing:
                 if part in results and _alike(value, part) and self._keys_agree(i, results[part]):
                     self._take(i, results[part], Pair(results[part]))
 
+    def _optimizer_records(self) -> None:
+        """A field of an optimizer's state that its update reads, and then simply writes over."""
+
+        def calls(value: Value) -> set[object]:
+            ops = [self.flow.producer(value), *self.flow.consumers(value)]
+            return {op.optimizer for op in ops if op and op.optimizer}
+
+        def field(leaf: Leaf) -> Path:
+            starts = [n for n, key in enumerate(leaf.path) if key.startswith(".")]
+            return leaf.path[starts[-1] :] if starts else ()
+
+        results = defaultdict(list)
+        for j in self.outs.keys() - self.taken:
+            results[field(self.results[j])].append(j)
+        for i, value in self.ins.items():
+            if i not in self.pairs and value not in self.weights and field(self.arguments[i]):
+                found = [
+                    j
+                    for j in results[field(self.arguments[i])]
+                    if _alike(value, self.outs[j]) and calls(value) & calls(self.outs[j])
+                    if (i, j) not in self.ruled_out
+                ]
+                if len(found) == 1:
+                    self._take(i, found[0], Pair(found[0]))
+
     def _containers(self) -> None:
         ours, theirs = _subtrees(self.arguments), _subtrees(self.results)
         seen, fixed = set(), set()
@@ -298,10 +324,13 @@ class _Pairing:
                 depends = value in sources
                 # Such as the last step's gradient or weights, which are simply written over.
                 overwritten = value not in self.weights and (is_trained or result in self.index)
-                if (i, j) not in self.ruled_out and (
-                    (depends and (result.size > 1 or value in self.weights))
-                    or (overwritten and result.size > 1 and self._keys_agree(i, j))
-                ):
+                plausible = (depends and (result.size > 1 or value in self.weights)) or (
+                    overwritten and result.size > 1 and self._keys_agree(i, j)
+                )
+                # Such as statistics that keep nothing of their last value, but do keep their keys.
+                named = _names(self.arguments[i].path) and self._shared_keys(i, j)
+                renewed = named and not is_trained and result not in self.index
+                if renewed or (plausible and (i, j) not in self.ruled_out):
                     yield self._shared_keys(i, j), depends, i, j
 
 

@@ -25,7 +25,7 @@ _SAME = frozenset(
     {CAST, CONSTRAINT, "copy", "device_put", "name", "reduce_precision", "stop_gradient"}
     | {"broadcast_in_dim", "reshape", "squeeze", "conj", "round", "psum", "psum_invariant", "pvary"}
 )
-_KEEP_SIGN = frozenset({"sign", "tanh", "sqrt", "cbrt", "atan", "asinh", "erf"})
+_KEEP_SIGN = frozenset({"sign", "tanh", "sqrt", "cbrt", "atan", "asinh", "erf", "rem"})
 
 
 class Term(NamedTuple):
@@ -55,6 +55,7 @@ class Terms:
         self._sums: dict[Value, Sum] = {}
         self._numbers: dict[Value, float] = {}
         self._constant: set[Value] = set()
+        self._of_optimizers: set[Value] = set()
         self._run(graph)
 
     def of(self, value: Value) -> dict[Value, Term]:
@@ -74,6 +75,8 @@ class Terms:
 
     def _run(self, graph: Graph) -> None:
         for op in graph.ops:
+            if op.optimizer is not None:
+                self._of_optimizers.update(op.outs)
             if op.phase in BACKWARD:
                 self.gradients.update(op.outs)
                 self._sources.update(op.outs)
@@ -145,6 +148,8 @@ class Terms:
             return [first if op.params.get("dimensions") is None or name == "squeeze" else {}]
         if name == "integer_pow" and op.params["y"] == 1:  # as optax writes a first moment
             return [first]
+        if name == "add" and op.optimizer is None and not self._of_optimizers.isdisjoint(ins):
+            return [_added([self._as_update(value) or whole(value) for value in ins])]
         if name in ("add", "add_any", "sub"):
             return [_added([first, _times(whole(ins[1]), -1 if name == "sub" else 1)])]
         if name == "neg" or name in _KEEP_SIGN:
@@ -159,6 +164,14 @@ class Terms:
         if name == "dynamic_update_slice" or name.startswith("scatter"):
             return [_added([first])]
         return []
+
+    def _as_update(self, value: Value) -> Sum:
+        """What an optimizer returns is a change, even one that takes the whole weight away."""
+        if value not in self._of_optimizers:
+            return {}
+        keys = [key for key in self._sum(value) if key[0] in self.gradients]
+        self.gradients.add(value)
+        return dict.fromkeys([*keys, (value, 0)], Term(-UNKNOWN))
 
     def _product(self, values: list[Value], sums: list[Sum]) -> Sum:
         # A mask or a weight times a gradient is a gradient, and a gradient squared is neither.

@@ -180,6 +180,8 @@ class Updates:
         ]
         found = [item for item in dict.fromkeys(found) if self._weights[item] in reach]
 
+        found = [item for item in found if item.value in self._model] or found
+
         def follows_another(item: Input) -> bool:  # as a teacher follows its student
             terms = self.terms.of(self._weights[item])
             return any(other is not item and other.value in terms for other in found)
