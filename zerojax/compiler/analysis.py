@@ -113,13 +113,9 @@ class _Draft:
         values, outputs = dict(zip(staged.specs, self.graph.inputs)), iter(self.graph.outputs)
         ins = [tuple(map(str, path)) for path in call.paths()]
         outs = [tuple(map(str, path)) for path in paths_of(staged.tree)]
-        positional = parameter_names(self.stager.fn)
+        positional: dict[int | str, str] = dict(enumerate(parameter_names(self.stager.fn)))
         arguments = [
-            Leaf(
-                str(positional[root] if root in range(len(positional)) else root),
-                path[2:],
-                values.get(i),
-            )
+            Leaf(positional.get(root, str(root)), path[2:], values.get(i))
             for i, (root, path) in enumerate(zip(call.arguments(), ins))
             if root is not None
         ]
@@ -238,7 +234,7 @@ def _separate_the_batch(draft: _Draft, guess: batch.Guess) -> list[tuple[Input, 
     unsure = []
     for item in draft.inputs:
         result, found = draft.result(item), draft.pairs.get(item.leaf)
-        if item.leaf in guess.axes:
+        if item.leaf is not None and item.leaf in guess.axes:
             item.role, item.axis = Role.BATCH, guess.axes[item.leaf]
             if found and found.descends:  # a learned code for each row, perhaps
                 unsure.append((item, found.result))

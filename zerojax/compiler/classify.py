@@ -11,7 +11,7 @@ from collections.abc import Collection
 import jax.numpy as jnp
 
 from zerojax.compiler.flow import Edge, Flow, Link
-from zerojax.compiler.graph import PRODUCTS, Graph, Phase, Value
+from zerojax.compiler.graph import PRODUCTS, Graph, Op, Phase, Value
 
 BACKWARD = (Phase.BACKWARD, Phase.RECOMPUTE)
 MODEL = (Phase.FORWARD, *BACKWARD)
@@ -83,24 +83,19 @@ def role(value: Value, is_weight: bool, is_state: bool, is_replaced: bool) -> Ro
 
 def read_by_model(flow: Flow) -> Collection[Value]:
     """Much as `weights`, for when the batch has not been found yet."""
-    read = [
-        value
-        for op in flow.ops
-        if not op.bodies and op.phase is not Phase.UPDATE and op.optimizer is None
-        if op.phase in BACKWARD or op.name in PRODUCTS
-        for value in op.ins
-    ]
-    found = set(flow.upstream(read, lambda e: e.op.phase is not Phase.UPDATE or e.link is not None))
-    # A bias that the loss is linear in is read by no product, and backward has no need of it.
-    for op in flow.ops:
-        if op.phase is Phase.FORWARD and op.name in ("broadcast_in_dim", "gather", "reduce_sum"):
-            found.update(
-                flow.upstream(
-                    op.ins[:1],
-                    lambda edge: edge.src not in found and edge.op.phase is not Phase.UPDATE,
-                )
-            )
-    return found
+
+    def reads_weights(op: Op) -> bool:
+        # A bias that the loss is linear in is read by no product, and backward has no need of it.
+        spreads = op.phase is Phase.FORWARD and op.name in (
+            "broadcast_in_dim",
+            "gather",
+            "reduce_sum",
+        )
+        in_model = spreads or op.phase in BACKWARD or op.name in PRODUCTS
+        return in_model and not (op.bodies or op.optimizer) and op.phase is not Phase.UPDATE
+
+    read = [value for op in filter(reads_weights, flow.ops) for value in op.ins]
+    return flow.upstream(read, lambda e: e.op.phase is not Phase.UPDATE or e.link is not None)
 
 
 def keeps_arrays(edge: Edge) -> bool:
