@@ -12,6 +12,7 @@ import pytest
 import steps
 from flax import nnx
 from jax import lax
+from jax.experimental import io_callback
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from steps import assert_close, batch, shards, state_of, train_step, wrap
@@ -448,3 +449,19 @@ def test_a_padded_leaf_iterates_and_combines_as_an_array():
     np.testing.assert_array_equal(~leaf >> 4 & 15 | (leaf & 1), ~array >> 4 & 15 | (array & 1))
     with pytest.raises(ValueError, match="truth value"):
         bool(leaf)
+
+
+@pytest.mark.parametrize(
+    "callback", [jax.debug.callback, lambda f, x, **k: io_callback(f, None, x, **k)]
+)
+@pytest.mark.parametrize(
+    "options", [{"offload_optimizer": "host"}, {"remat": "layers", "saved_activations": "host"}]
+)
+def test_an_ordered_callback_beside_host_memory_is_refused(callback, options):
+    def step(state, batch):
+        state, loss = train_step(state, batch)
+        callback(print, loss, ordered=True)
+        return state, loss
+
+    with pytest.raises(StepError, match=r"test_boundary\.py:\d+ makes an ordered callback"):
+        wrap(step, **options).lower(state_of(), batch())

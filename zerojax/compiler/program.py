@@ -17,7 +17,7 @@ from zerojax.compiler.call import Call
 from zerojax.compiler.classify import Role
 from zerojax.compiler.devices import Devices, for_user
 from zerojax.compiler.evaluate import evaluate
-from zerojax.compiler.graph import Value
+from zerojax.compiler.graph import Value, is_ordered
 from zerojax.compiler.homes import DiskHome
 from zerojax.compiler.layout import Layout, pad, trim
 from zerojax.compiler.passes import (
@@ -37,6 +37,7 @@ from zerojax.compiler.passes import (
     replicate,
     residuals,
 )
+from zerojax.compiler.trace import user_line
 from zerojax.disk.runner import Runner
 from zerojax.errors import StepError, ZeroJaxWarning
 from zerojax.options import DTYPES, Disk, Options
@@ -63,6 +64,7 @@ class Program:
     def __init__(self, analysis: Analysis, call: Call, devices: Devices, options: Options) -> None:
         self.analysis, self.devices, self.options = analysis, devices, options
         _check(analysis, devices, options)
+        _check_effects(analysis, options)
         onebit.check(analysis, devices, options)
         graph = analysis.graph
         normalize.apply(graph, devices)
@@ -294,6 +296,18 @@ def _check(analysis: Analysis, devices: Devices, options: Options) -> None:
             ZeroJaxWarning,
             stacklevel=6,
         )
+
+
+def _check_effects(analysis: Analysis, options: Options) -> None:
+    """JAX cannot lower a program that has both an ordered callback and host memory."""
+    names = ("offload_optimizer", "offload_params", "saved_activations")
+    for name in (name for name in names if getattr(options, name) == "host"):
+        for op in analysis.graph.walk():
+            if op.params.get("ordered") or (op.name == "debug_callback" and is_ordered(op)):
+                raise StepError(
+                    f"{user_line(op)} makes an ordered callback, which JAX cannot compile beside "
+                    f"{name}='host'. Drop ordered=True, or return the value and print it outside."
+                )
 
 
 def _has_device_axis(batch: Sequence[Input], devices: Devices) -> bool:
