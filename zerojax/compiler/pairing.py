@@ -291,14 +291,16 @@ class _Pairing:
                     continue
                 for rest, k in before.items():
                     arrays = k in self.ins and after[rest] in self.outs
-                    if arrays and k not in fixed and self._goes_with_container(k, rest):
+                    if arrays and k not in fixed and self._goes_with_container(k, after[rest], rest):
                         self._overrule(k, after[rest])
                         fixed.add(k)
 
-    def _goes_with_container(self, i: int, rest: Path) -> bool:
+    def _goes_with_container(self, i: int, j: int, rest: Path) -> bool:
         """Tuples of the same length say little: `(weights, rate)` may return `(weights, loss)`."""
         in_record = any(key.startswith(".") for key in rest) and self.ins[i] not in self.weights
-        return in_record or not _POSITION.fullmatch(rest[0])
+        term = self.terms.of(self.outs[j]).get(self.ins[i])
+        is_kept = term is not None and term.gain >= _NEARLY_ALL and self.ins[i].size > 1
+        return in_record or is_kept or not _POSITION.fullmatch(rest[0])
 
     def _overrule(self, i: int, j: int) -> None:
         if i not in self.pairs or self.pairs[i].result != j:
