@@ -162,3 +162,25 @@ def test_an_fp16_gradient_is_not_gathered_like_a_weight():
         for x in ("fp16", "bf16")
     )
     assert fp16.collectives["all-gather"] == bf16.collectives["all-gather"]
+
+
+@pytest.mark.parametrize(
+    ("groups", "per_example", "options"), [(1, True, {}), (2, False, {"microbatches": 2})]
+)
+def test_grouped_convolutions_stay_on_their_own_rows(groups, per_example, options):
+    """Per-example gradients make a group of each row, which XLA's partitioner gets wrong."""
+
+    def loss(w, x):
+        numbers = ("NWC", "WIO", "NWC")
+        out = lax.conv_general_dilated(x, w, (1,), "SAME", None, None, numbers, groups)
+        return jnp.mean(jnp.tanh(out) ** 2)
+
+    def step(w, x):
+        if per_example:
+            return w - jax.vmap(jax.grad(loss), (None, 0))(w, x[:, None]).mean(0)
+        return w - jax.grad(loss)(w, x)
+
+    w, x = steps.normal(0, 2, 4 // groups, 4), steps.normal(1, 8, 3, 4)
+    wrapped = steps.wrap(step, 2, stage=0, **options)
+    steps.assert_close(wrapped(w, x), step(w, x))
+    assert "all-gather" not in wrapped.report(w, x).collectives

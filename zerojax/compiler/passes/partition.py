@@ -2,9 +2,13 @@
 
 import functools
 from collections.abc import Collection
+from typing import Any
+
+import jax
 
 from zerojax.compiler import collectives
 from zerojax.compiler.classify import Role
+from zerojax.compiler.devices import Devices
 from zerojax.compiler.flow import Flow
 from zerojax.compiler.graph import (
     PRODUCTS,
@@ -56,6 +60,8 @@ def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:
             op.fn = functools.partial(
                 collectives.squared_norms, dims=along, models=models, devices=devices
             )
+        if op.name == "conv_general_dilated" and op.params["feature_group_count"] > 1:
+            op.fn = functools.partial(_grouped_convolution, op.fn, op.ins[0].axis, devices)
         for out in [] if op.effectful and not op.bodies else list(op.outs):  # it may be a `Ref`
             if out.axis is not None and out.shape[out.axis] % devices.count == 0 and _decides(op):
                 spec = devices.rows(out.axis)
@@ -66,6 +72,25 @@ def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:
             pin = functools.partial(devices.pin, spec=spec)
             edits.after(op, op.beside("pin", pin, [redefine(op, out)], [out]))
     edits.apply(graph)
+
+
+def _grouped_convolution(
+    bind: Any, axis: int | None, devices: Devices, lhs: jax.Array, rhs: jax.Array, **params: Any
+) -> jax.Array:
+    """Splits it by rows, or by groups where `vmap` has made those of the rows.
+
+    XLA's own split of the groups gives wrong numbers if each has one channel in and several out,
+    as for per-example gradients. For rows it would gather the whole batch.
+    """
+    left, right, out = params["dimension_numbers"]
+    groups = params["feature_group_count"]
+    dims = (None, None, None)
+    if axis != left[1] and lhs.shape[left[0]] % devices.count == 0:
+        dims = left[0], None, out[0]
+    elif groups % devices.count == 0:
+        dims, params["feature_group_count"] = (left[1], right[0], out[1]), groups // devices.count
+    *ins, result = map(devices.rows, dims)
+    return devices.on_all_axes(functools.partial(bind, **params), tuple(ins), result)(lhs, rhs)
 
 
 def _decides(op: Op) -> bool:
