@@ -3,12 +3,15 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import pytest
 import steps
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import zerojax
-from zerojax.compiler import _compat
+from zerojax.compiler import _compat, xla
+from zerojax.compiler.devices import Devices
+from zerojax.options import Options
 
 SCHEDULER = "xla_gpu_enable_latency_hiding_scheduler"
 PASSES = "xla_disable_hlo_passes"
@@ -78,3 +81,14 @@ def test_an_option_that_xla_rejects_is_named_and_nothing_is_lost(wrong):
 def test_malformed_options_are_refused_at_once(wrong):
     with pytest.raises(zerojax.ConfigError, match=r"compiler_options.* is not valid"):
         zerojax.wrap(steps.train_step, compiler_options=wrong)
+
+
+def test_our_cpu_options_let_a_loop_read_a_donated_weight_before_it_is_overwritten():
+    def step(w, x):
+        first = jax.lax.scan(lambda c, row: (c, row @ w), 0, x)[1]
+        second = jax.lax.scan(lambda c, row: (c, jnp.sign(row @ w)), 0, x)[1]
+        return x.T @ x - 99.0, first + second
+
+    options = xla.compiler_options(Devices.of(steps.mesh(1)), Options())
+    run = jax.jit(step, donate_argnums=0, compiler_options=options)
+    assert (run(jnp.eye(64), jnp.ones((8, 64)))[1] == 2).all()

@@ -291,7 +291,11 @@ class _Pairing:
                     continue
                 for rest, k in before.items():
                     arrays = k in self.ins and after[rest] in self.outs
-                    if arrays and k not in fixed and self._goes_with_container(k, after[rest], rest):
+                    if (
+                        arrays
+                        and k not in fixed
+                        and self._goes_with_container(k, after[rest], rest)
+                    ):
                         self._overrule(k, after[rest])
                         fixed.add(k)
 

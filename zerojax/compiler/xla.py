@@ -82,6 +82,9 @@ def _defaults(devices: Devices, offloads: bool) -> dict[str, Any]:
 
 
 def _passes_to_disable(devices: Devices, offloads: bool) -> list[str]:
+    if devices.platform == "cpu":
+        # After region analysis, it lets a donated weight be overwritten before a loop reads it.
+        return ["small-while-loop-hoisting"]
     if devices.platform != "gpu":
         return []
     # In every step, since the user's own code may slice a host array in a loop too. Without the
