@@ -85,6 +85,22 @@ def assert_close(actual, expected, rtol=2e-5, atol=2e-6):
         np.testing.assert_allclose(a, b, rtol, atol, err_msg=jax.tree_util.keystr(path))
 
 
+@jax.jit
+def _after_products(x, count):
+    busy = lax.fori_loop(0, count, lambda _, m: jnp.tanh(m @ m), jnp.ones((256, 256)))
+    return jnp.where(busy[0, 0] > 0, x, 0)
+
+
+def late(x, devices, products):
+    """The rows `x`, on devices that need a second or more to hand them over.
+
+    A callback that waits would be exact, but from jax 0.12 it also holds up the host on CPU.
+    """
+    return _after_products(
+        jax.device_put(x, jax.NamedSharding(mesh(devices), jax.P("data"))), products
+    )
+
+
 def shards(leaf):
     """Into how many parts a leaf is really split, padding aside."""
     return round(leaf.size / leaf.addressable_shards[0].data.size)

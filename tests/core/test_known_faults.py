@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -156,15 +155,13 @@ class Many(nnx.Module):
 
 
 def test_an_nnx_call_does_less_python_work_than_nnx_jit_and_waits_for_nothing():
-    gate = threading.Event()
-
     def step(model, x):
         loss, grads = nnx.value_and_grad(lambda m: (x @ m.weights[0][...]).mean())(model)
         model.weights[0][...] -= grads["weights"][0][...]
-        return jax.pure_callback(lambda x: (gate.wait(20), x)[1], jax.typeof(loss), loss)
+        return loss
 
     def python_calls(step):
-        model, x, calls = Many(), np.ones((4, 2), np.float32), []
+        model, x, calls = Many(), steps.late(np.ones((4, 2), np.float32), 2, 0), []
         for _ in range(2):
             jax.block_until_ready(step(model, x))
         sys.setprofile(lambda frame, event, _: event == "call" and calls.append(1))
@@ -172,15 +169,13 @@ def test_an_nnx_call_does_less_python_work_than_nnx_jit_and_waits_for_nothing():
             jax.block_until_ready(step(model, x))
         finally:
             sys.setprofile(None)
-        return len(calls), lambda: step(model, x)
+        return len(calls), lambda x: step(model, x)
 
-    gate.set()
     ours, call = python_calls(wrap(step, 2))
     assert ours < python_calls(nnx.jit(step))[0]
-    gate.clear()
-    losses = call(), call()
+    x = steps.late(np.ones((4, 2), np.float32), 2, 2000)
+    losses = call(x), call(x)
     assert not losses[0].is_ready()
-    gate.set()
     jax.block_until_ready(losses)
 
 

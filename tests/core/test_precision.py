@@ -5,7 +5,6 @@ import json
 import logging
 import pathlib
 import re
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -308,20 +307,14 @@ def test_a_run_that_only_skips_raises(loss, data, options, message):
 
 
 def test_no_call_waits_for_the_device():
-    gate = threading.Event()
+    def batches(products):
+        return lambda i: batch(i) | {"x": steps.late(batch(i)["x"], 2, products * (i == 0))}
 
-    def step(state, batch):
-        state, loss = train_step(state, batch)
-        waited = jax.pure_callback(lambda x: (gate.wait(20), x)[1], jax.typeof(loss), loss)
-        return state, waited
-
-    wrapped = wrap(step, 2, precision="fp16", clip_norm=1.0)
-    gate.set()
-    state, _ = jax.block_until_ready(steps.train(wrapped, state_of()))
-    gate.clear()
-    state, losses = steps.train(wrapped, state)
+    wrapped = wrap(train_step, 2, precision="fp16", clip_norm=1.0)
+    state, _ = jax.block_until_ready(steps.train(wrapped, state_of(), batches=batches(0)))
+    state, losses = steps.train(wrapped, state, batches=batches(2000))
     assert not losses[0].is_ready()
-    gate.set()
+    jax.block_until_ready(state)
 
 
 def dynamic_scale_step(state, batch):
