@@ -18,7 +18,7 @@ def local(path: os.PathLike[str] | str, name: str) -> Path:
             "mount the bucket (as gcsfuse does) and name its mount point."
         )
     try:
-        return Path(os.path.expanduser(text))
+        return Path(text).expanduser()
     except (RuntimeError, ValueError):
         raise ConfigError(
             f"{name} is {text!r}, and that home folder is not known. Give the full path."

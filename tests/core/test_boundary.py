@@ -158,6 +158,16 @@ def test_tiny_empty_and_integer_leaves(stage):
     steps.check(step, make, stage=stage, devices=3, min_shard_size=0)
 
 
+def test_frozen_weights_of_four_bits():
+    def step(state, base, batch):
+        return train_step(state, batch | {"x": batch["x"] @ base.astype(np.float32) / 48})
+
+    base = np.random.default_rng(0).integers(-8, 8, (48, 48)).astype(jnp.int4)
+    wrapped = wrap(step, stage=3)
+    for given in (base, jax.device_put(base, NamedSharding(wrapped.mesh, P("data")))):
+        assert_close(wrapped(state_of(), given, batch()), step(state_of(), base, batch()))
+
+
 def test_weights_with_as_many_rows_as_the_batch():
     def step(w, x, y):
         return w - 0.1 * jax.grad(lambda w: jnp.mean((x @ w - y) ** 2))(w)

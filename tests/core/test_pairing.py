@@ -103,6 +103,14 @@ def test_a_coefficient_survives_and_a_skip_returns_the_true_loss(total, nested):
     assert_close(p, weights(), 0, 0)
 
 
+def test_arrays_that_only_shape_a_metric_are_not_donated():
+    def step(p, mean, spread, x, y):
+        prediction = (x @ p["w"]).mean(0)
+        return descend(p, x, y), mean + prediction, spread * prediction + 1
+
+    assert spent(step, weights(), Y[0], Y[1]) == {"p"}
+
+
 def test_a_gradient_step_leaves_the_weights_alive():
     p = weights()
     assert_close(wrap(jax.value_and_grad(loss), 1)(p, X, Y), jax.value_and_grad(loss)(p, X, Y))

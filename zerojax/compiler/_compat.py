@@ -19,6 +19,16 @@ CRASHES_ON_DELETED_ARRAYS = jax.__version_info__ < (0, 11, 2)
 MISPLACES_SLICES_IN_LOOPS = jaxlib_version < (0, 11, 1)
 
 
+def accept_packed_arguments(compiled: Any) -> None:
+    """On jax 0.10 a 4-bit array misreports its layout, and so every executable would refuse it."""
+    if jax.__version_info__ < (0, 11):
+        executable = compiled._executable
+        executable._xla_in_layouts = [
+            None if layout and layout.sub_byte_element_size_in_bits else layout
+            for layout in executable._xla_in_layouts
+        ]
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr, closed or not, and the values of its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))

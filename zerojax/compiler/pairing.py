@@ -18,12 +18,12 @@ import jax.numpy as jnp
 from zerojax.compiler import classify
 from zerojax.compiler.flow import Edge, Flow
 from zerojax.compiler.graph import PRODUCTS, Graph, Phase, Value
-from zerojax.compiler.terms import Terms, is_inexact
+from zerojax.compiler.terms import UNKNOWN, Terms, is_inexact
 
 Path = tuple[str, ...]
 
 _POSITION = re.compile(r"\[\d+\]")
-_ALL, _NEARLY_ALL = 0.995, 0.9
+_ALL, _NEARLY_ALL, _FACTOR = 0.995, 0.9, 2 * UNKNOWN
 _SPLITTING = frozenset(
     {"random_split", "random_wrap", "random_unwrap", "slice", "squeeze", "unstack", "split"}
     | {"dynamic_slice", "copy"}
@@ -185,7 +185,11 @@ class _Pairing:
         if value.size > 1:
             # A frozen weight plus an adapter is a new array, where a moving average forgets.
             forgets = gain < 1 or not is_inexact(value) or self._overwrites(self.outs[j])
-            return mixed and (forgets or value not in self.weights)
+            # A factor of a result, such as the spread that a prediction is logged in, is not state.
+            weighs = (
+                gain > _FACTOR or self._shared_keys(i, j) or len(self.terms.of(self.outs[j])) > 1
+            )
+            return mixed and bool(weighs) and (forgets or value not in self.weights)
         if not is_inexact(value):
             return mixed
         if not self._keys_agree(i, j):
@@ -217,14 +221,16 @@ class _Pairing:
             )
             if not tied and not is_anchor:
                 descends = claim.steps and claim.descends
-                self._take(i, j, Pair(j, True, self._is_spent(i, j), claim.steps, descends))
+                self._take(i, j, Pair(j, True, self._is_spent(claim), claim.steps, descends))
 
-    def _is_spent(self, i: int, j: int) -> bool:
-        value = self.ins[i]
-        if value.size == 1 and self.outs[j] not in self.trained:
-            # Donating a lone number saves nothing, and it may be a setting.
+    def _is_spent(self, claim: _Claim) -> bool:
+        """A number or a sum that no gradient changes may be a setting. A container can overrule."""
+        i, j, value = claim.argument, claim.result, self.ins[claim.argument]
+        if claim.steps or self.outs[j] in self.trained:
+            return True
+        if value.size == 1:
             return not value.is_float and self._keys_agree(i, j)
-        return True
+        return claim.gain < 1 or self._overwrites(self.outs[j])
 
     def _spare_lone_leaves(self) -> None:
         """One array of a container, returned alone under another name, may be a changed batch."""

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from zerojax import kernel_checks
-from zerojax.compiler import collector, plan, xla
+from zerojax.compiler import _compat, collector, plan, xla
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.call import Call
 from zerojax.compiler.classify import Role
@@ -217,11 +217,13 @@ class Program:
     def compiled(self) -> jax.stages.Compiled:
         lowered = self.lowered
         try:
-            return lowered.compile()
+            compiled = lowered.compile()
         except (RuntimeError, TypeError, ValueError) as error:
             if rejection := xla.rejection(error, self.options):
                 raise rejection from error
             raise
+        _compat.accept_packed_arguments(compiled)
+        return compiled
 
     @functools.cached_property
     def executable(self) -> Callable[..., list[Any]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import os
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding
 
@@ -38,7 +38,7 @@ _KEEP_ZERO = frozenset({"broadcast_in_dim", CAST, "reshape", "transpose", "copy"
 _JAX = os.path.dirname(jax.__file__)
 _UPDATES = frozenset({"update", "update_fn", "transparent_update_fn", "opaque_update_fn"})
 _OPTIMIZERS = (
-    os.path.dirname(optax.__file__) + os.sep,
+    os.path.dirname(getattr(importlib.util.find_spec("optax"), "origin", "")) + os.sep,
     *(os.path.join(os.path.dirname(zerojax.__file__), x) for x in ("optimizers.py", "onebit.py")),
 )
 _LIBRARIES = (

@@ -100,11 +100,13 @@ def apply(analysis: Analysis, options: Options, random: Collection[Value]) -> Gu
 
     def record(floats: Any, tallies: Any, *values: Any) -> tuple[Any, Any]:
         norms, forward = jnp.concatenate(values[: len(squares)]), values[len(squares) :]
+        forward = forward[: len(losses)]
         norm = _norm(norms, counts) if has_norm else np.nan
         return ledger.advance(floats, tallies, norms, forward, options, bool(guard.scale), norm)
 
     new_state = [value.like() for value in state]
-    ins = [*state, *squares, *losses]
+    # Reading the scale keeps it from being pruned. Reductions need it even if no product does.
+    ins = [*state, *squares, *losses, *filter(None, [guard.scale])]
     graph.ops.append(Op("ledger", ins, new_state, record, phase=Phase.UPDATE))
     if options.skips:
         guard.finite = _emit(graph, "all_finite", _all_finite, squares, (), np.dtype(bool))
