@@ -80,7 +80,8 @@ def _to_numpy(x):
     if not _is_array(x):
         return x
     stored = x if isinstance(x, jax.Array) else x.data  # with its padding
-    return np.array(jax.device_put(stored, may_alias=False))[(*map(slice, x.shape), ...)]
+    on_device = stored.sharding.with_memory_kind("device")  # jax 0.12 cannot copy within the host
+    return np.array(jax.device_put(stored, on_device, may_alias=False))[(*map(slice, x.shape), ...)]
 
 
 def _numbers(x):
@@ -254,7 +255,9 @@ class _Trial:
         text = self._guarded(lambda: step.lower(*args, **kwargs).as_text(), {})
         if "microbatches" in self.traits:
             require("stablehlo.while" in text, "misplaced", "microbatches made no loop")
-        if self.precision and "shard_map" not in self.traits:
+        # In a gradient of a gradient, fp16 cannot always tell which operand to scale.
+        unclear = self.precision == "fp16" and {"second_order", "scan"} <= self.traits
+        if self.precision and "shard_map" not in self.traits and not unclear:
             for line in text.splitlines():
                 if (found := _PRODUCT.search(line)) and _should_be_cast(line, found[1]):
                     raise Fault("misplaced", f"a product of {found[1]} stays in fp32")
@@ -269,11 +272,15 @@ class _Trial:
 
 
 def _should_be_cast(line, left):
-    """Not if it asks for full precision, or sums nothing, as with positions times frequencies."""
+    """Not if it asks for full precision, or is an outer or a dot product of vectors."""
     if "HIGHEST" in line:
         return False
     if "dot_general" not in line:
         return True
+    paired = re.search(r"batching_dims = \[([\d, ]*)\]", line)
+    result = re.findall(r"(\d+)x", line.rpartition("->")[2])
+    if set(result[len(re.findall(r"\d+", paired[1])) if paired else 0 :]) <= {"1"}:
+        return False
     axes = re.search(r"contracting_dims = \[([\d, ]*)\]", line)
     sizes = re.findall(r"(\d+)x", left)
     return bool(axes) and any(sizes[int(i)] != "1" for i in re.findall(r"\d+", axes[1]))

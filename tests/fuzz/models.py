@@ -208,7 +208,8 @@ def batch_norm(c):
     return _batch_norm(c)
 
 
-@LAYERS.add(12, needs="statistics", never="sliced second_order more_passes")
+# After an evaluation's last product, the whole batch's statistics cost nothing, and are taken.
+@LAYERS.add(12, needs="statistics", never="sliced second_order more_passes evaluation")
 def batch_norm_of_microbatches(c):
     return _batch_norm(c)
 

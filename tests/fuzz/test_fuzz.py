@@ -26,6 +26,25 @@ def test_a_random_step_equals_the_plain_step(seed):
 
 
 @pytest.mark.ci
+@pytest.mark.parametrize(
+    ("seed", "parts"),
+    [
+        (206, "sharpness_aware experts cond"),  # Two forward passes save activations on the host.
+        (1189, "scanned_updates rotary experts"),  # A gather's rows do not divide over the devices.
+        (1472, "tiny_loss train value_and_grad embedding"),  # fp16 parts join a bf16 accumulator.
+        (1638, "complex_gate mean target_network"),  # A complex weight decays beside its average.
+        (2254, "more_data_sets gradient_penalty"),  # A recomputation is differentiated in fp16.
+        (2317, "per_example temperature"),  # A scalar weight has a gradient for each example.
+    ],
+)
+def test_rare_combinations(seed, parts):
+    case = Case(seed)
+    assert parts in str(case), "The tables have changed. Find a new seed with --prefer."
+    outcome = check(case)
+    assert outcome.kind == "ran", f"{outcome.kind}: {outcome.message}\n{outcome.details}"
+
+
+@pytest.mark.ci
 def test_more_random_steps_are_right_and_few_are_refused():
     done = subprocess.run(
         [sys.executable, RUN, "--seeds", "10:50"], capture_output=True, text=True, check=False

@@ -18,7 +18,7 @@ from jax import lax
 
 from zerojax.compiler import loss_factors
 from zerojax.compiler.analysis import Analysis
-from zerojax.compiler.classify import Role
+from zerojax.compiler.classify import BACKWARD, Role
 from zerojax.compiler.flow import Edge, Flow
 from zerojax.compiler.graph import CAST, CONSTRAINT, PRODUCTS, Op, Phase, Value
 from zerojax.compiler.trace import is_derivative, own_frames
@@ -61,14 +61,14 @@ def choose(analysis: Analysis, flow: Flow, dtype: np.dtype, scaled: bool) -> Cho
             reason = f"its operands are {' and '.join(sorted(map(str, dtypes)))}"
         elif _is_exact(op):
             reason = "it asks for its precision"
-        elif not is_derivative(op):
+        elif not (is_derivative(op) or model.is_backward(op)):
             reason = model.why_not(op)
             forward[site].append(reason)
         else:
             # A product that stays as written keeps its derivatives so.
             reasons = forward.get(site, [None])
             reason = reasons[0] if all(reasons) else None
-            if scaled and not reason and op.phase is Phase.BACKWARD:
+            if scaled and not reason and model.is_backward(op):
                 cotangent, reason = model.cotangent(op)
         if reason:
             choice.declined[op] = reason
@@ -123,7 +123,7 @@ class _Model:
         self.positions = self._positions()
         self.seeded = flow.downstream(
             (op.outs[0] for op in loss_factors.seeds(flow) if _starts_from_one(op)),
-            lambda edge: edge.op.phase is Phase.BACKWARD,
+            lambda edge: edge.op.phase in BACKWARD,
         )
 
     def _positions(self) -> set[Value]:
@@ -179,6 +179,11 @@ class _Model:
             if not (beside_weights and any(value in self.learned for value in operands)):
                 return "it reads nothing but weights"
         return None
+
+    def is_backward(self, op: Op) -> bool:
+        """In a gradient of a gradient, the derivative of a recomputation bears that one's name."""
+        has_cotangent = op.phase is Phase.RECOMPUTE and any(v in self.seeded for v in op.ins)
+        return has_cotangent or op.phase is Phase.BACKWARD
 
     def cotangent(self, op: Op) -> tuple[int | None, str | None]:
         """Which operand of a backward product is the cotangent, or why that is not known."""

@@ -105,6 +105,7 @@ class _Pairing:
         )
         self.pairs: dict[int, Pair] = {}
         self.taken: set[int] = set()
+        self.doubtful: set[int] = set()  # weights that may or may not climb their gradient
         self.ruled_out: set[tuple[int, int]] = set()
 
     def run(self) -> dict[int, Pair]:
@@ -167,7 +168,9 @@ class _Pairing:
                 kept = i in unchanged and self._shared_keys(i, unchanged[i]) >= keys + is_step
                 if gain <= 0 or (derived and not (is_step and slope < 0)):
                     self.ruled_out.add((i, j))
-                elif not (ascends or kept) and self._continues(i, j, gain, mixed, is_trained):
+                elif ascends:
+                    self.doubtful.add(i)
+                elif not kept and self._continues(i, j, gain, mixed, is_trained):
                     rank = is_step and is_weight, keys, slope < 0, round(gain, 9), -len(held)
                     yield _Claim(*rank, i, j, is_step and (is_weight or slope != 0))
 
@@ -209,7 +212,7 @@ class _Pairing:
             by_result[claim.result].append(claim)
         for claim in claims:
             i, j = claim.argument, claim.result
-            if i in self.pairs or j in self.taken:
+            if i in self.pairs or j in self.taken or (i in self.doubtful and not claim.is_step):
                 continue
             others = [other for other in by_result[j] if other is not claim]
             tied = any(x[:5] == claim[:5] and x.argument not in self.pairs for x in others)

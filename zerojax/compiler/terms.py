@@ -100,8 +100,8 @@ class Terms:
     def _number(self, value: Value) -> float:
         """The scalar that `value` repeats, as far as it is known."""
         if value.const is not None and not value.shape:
-            real = isinstance(value.dtype, np.dtype) and value.dtype.kind != "c"
-            return float(value.const) if real else UNKNOWN
+            number = complex(value.const) if isinstance(value.dtype, np.dtype) else 1j
+            return UNKNOWN if number.imag else number.real
         return self._numbers.get(value, UNKNOWN)
 
     def _is_constant(self, value: Value) -> bool:
@@ -146,6 +146,9 @@ class Terms:
         first = whole(ins[0])
         if name in _SAME:
             return [first if op.params.get("dimensions") is None or name == "squeeze" else {}]
+        if name == "reduce_sum" and self._is_gradient(self._sum(ins[0])):  # over examples
+            self.gradients.add(op.outs[0])
+            return [{(op.outs[0], 0): next(iter(self._sum(ins[0]).values()))}]
         if name == "integer_pow" and op.params["y"] == 1:  # as optax writes a first moment
             return [first]
         if name == "add" and op.optimizer is None and not self._of_optimizers.isdisjoint(ins):
@@ -173,9 +176,12 @@ class Terms:
         self.gradients.add(value)
         return dict.fromkeys([*keys, (value, 0)], Term(-UNKNOWN))
 
+    def _is_gradient(self, terms: Sum) -> bool:
+        return bool(terms) and all(source in self.gradients for source, _ in terms)
+
     def _product(self, values: list[Value], sums: list[Sum]) -> Sum:
         # A mask or a weight times a gradient is a gradient, and a gradient squared is neither.
-        pure = [bool(x) and all(source in self.gradients for source, _ in x) for x in sums]
+        pure = list(map(self._is_gradient, sums))
         if all(pure) or values[0] is values[1]:
             return {}
         scaled = [_times(x, self._number(other)) for x, other in zip(sums, values[::-1])]

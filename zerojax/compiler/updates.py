@@ -64,7 +64,9 @@ class Updates:
             for i in analysis.inputs
             if i.replaced and (j := i.output) is not None
         }
-        state = {item: result for item, result in state.items() if result in self.trained}
+        state = {
+            item: result for item, result in state.items() if item.steps or result in self.trained
+        }
         self._model = model = classify.read_by_model(flow)
         self._weights = {i: x for i, x in state.items() if i.steps or i.value in model} or state
         self._by_result = {result: item for item, result in self._weights.items()}

@@ -62,6 +62,9 @@ def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:
             )
         if op.name == "conv_general_dilated" and op.params["feature_group_count"] > 1:
             op.fn = functools.partial(_grouped_convolution, op.fn, op.ins[0].axis, devices)
+        rows = [v.shape[v.axis] for v in op.ins[:1] if v.axis is not None]
+        if op.name == "gather" and rows and rows[0] % devices.count:
+            op.fn = functools.partial(_on_whole_arrays, op.fn, devices)
         for out in [] if op.effectful and not op.bodies else list(op.outs):  # it may be a `Ref`
             if out.axis is not None and out.shape[out.axis] % devices.count == 0 and _decides(op):
                 spec = devices.rows(out.axis)
@@ -72,6 +75,12 @@ def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:
             pin = functools.partial(devices.pin, spec=spec)
             edits.after(op, op.beside("pin", pin, [redefine(op, out)], [out]))
     edits.apply(graph)
+
+
+def _on_whole_arrays(bind: Any, devices: Devices, *arrays: jax.Array, **params: Any) -> jax.Array:
+    """XLA's partitioner can abort on a gather from rows that do not divide over the devices."""
+    whole = devices.rows(None)
+    return devices.pin(bind(*(devices.pin(x, whole) for x in arrays), **params), whole)
 
 
 def _grouped_convolution(

@@ -220,7 +220,7 @@ class _Rewriter:
             return (x * scale[0] if scale else x).astype(dtype)
 
         def widen(x: jax.Array, scale: jax.Array) -> jax.Array:
-            return x.astype(scale.dtype) / scale
+            return (x.astype(scale.dtype) / scale).astype(total.dtype)
 
         result = total if across else total.like((devices.groups, *total.shape))
         sent, received = parts.like(dtype=dtype), result.like(dtype=dtype)
