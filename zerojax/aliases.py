@@ -24,9 +24,13 @@ from zerojax.state import stored
 _RETURNED: collections.deque[list[Any]] = collections.deque(maxlen=4)
 
 
-def note_returned(outputs: Sequence[Any]) -> None:
-    """An executable has just made `outputs`, so each has memory of its own."""
-    _RETURNED.appendleft(list(map(weakref.ref, outputs)))
+def note_returned(outputs: Sequence[Any]) -> list[Any]:
+    """An executable has just made `outputs`, so each has memory of its own.
+
+    Returns a weak reference to each, for others to share: making them is the dear part of a call.
+    """
+    _RETURNED.appendleft(references := list(map(weakref.ref, outputs)))
+    return references
 
 
 def buffers(leaf: Any) -> set[Any]:

@@ -34,8 +34,8 @@ class Lineage:
         weakref.finalize(self, _note_trained, self._trained).atexit = False
         _LINEAGES.add(self)
 
-    def trained(self, weights: Iterable[Any]) -> None:
-        self._trained[:] = map(weakref.ref, weights)
+    def trained(self, weights: Iterable["weakref.ref[Any]"]) -> None:
+        self._trained[:] = weights
 
     def passed(self, frozen: Iterable[tuple[str, Any, Any]], names: Iterable[str]) -> None:
         """A frozen weight is a base if no step has made it, and none had its place before.

@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -46,8 +46,7 @@ class Binding:
 
     Attributes:
       sources: For each leaf of the result, the input that it is the new value of, if any.
-      witness: The position of the largest of those. While it lives, so does the state.
-      weights: Picks the trained weights from the leaves of the result.
+      witness: The position of the largest of those, which a call can wait for.
       frozen: The name of each frozen weight, and its position in the call and in the result.
       moves_frozen: Whether any of these comes back as a copy.
     """
@@ -194,10 +193,10 @@ class Binding:
         self._slots: list[tuple[int, int]] = []
         self._as_arrays: list[int] = []
         self.sources: list[Input | None] = []
-        state = {item.output: item for item in analysis.inputs}
+        by_output = {item.output: item for item in analysis.inputs}
         for position, leaf in enumerate(analysis.staged.leaves):
             output, value = (None, None) if leaf is not None else next(outputs)
-            self.sources.append(None if output is None else state.get(output))
+            self.sources.append(None if output is None else by_output.get(output))
             if output in computed:
                 picks.append(computed[output])
             elif value is not None:
@@ -220,7 +219,14 @@ class Binding:
         sizes = {i: size for i, size in sizes.items() if picks[i] < len(computed)}
         self.witness = max(sizes, key=sizes.__getitem__, default=None)
         roles = [item and item.role for item in self.sources]
-        self.weights = picker([i for i in sizes if roles[i] is Role.PARAMETER])
+        self._weights = picker([picks[i] for i in sizes if roles[i] is Role.PARAMETER])
+        self._only_made = all(pick < len(computed) for pick in picks)
+        state = [(i, item) for i, item in enumerate(self.sources) if item]
+        self._made_state = [(item, picks[i]) for i, item in state if picks[i] < len(computed)]
+        passed = {i: item for i, item in state if picks[i] >= len(computed) and item.value.shape}
+        self._passed_state, self._pick_passed = list(passed.values()), picker(list(passed))
+        self._made: list[Any] = []
+        self._passed: list[Any] = []
         self.frozen = [
             (item.name, item.leaf, i)
             for i, item in enumerate(self.sources)
@@ -268,13 +274,29 @@ class Binding:
         count = len(program.computed)
         for i, layout in self._padded:
             outputs[i] = as_leaf(outputs[i], layout)
-        aliases.note_returned(outputs[:count])
+        made, own = outputs[:count], outputs[count:]
+        self._made = aliases.note_returned(made)
         for i in self._as_arrays:  # a number that the step returns as an array, as `jax.jit` does
             given[i] = jnp.asarray(given[i])
         constants = self._constants.copy()
         for i, formula in self._returned:
             constants[i] = values[formula]
-        return self._result([*outputs[:count], *placed, *given, *constants]), outputs[count:]
+        if self._only_made:
+            return self._result(made), own
+        leaves = self._result([*made, *placed, *given, *constants])
+        self._passed = list(map(weakref.ref, self._pick_passed(leaves)))
+        return leaves, own
+
+    def returned(self) -> Iterator[tuple[Input, Any]]:
+        """Each input that the latest call returned as state, with that leaf if it still lives."""
+        for item, index in self._made_state:
+            yield item, self._made[index]()
+        for item, reference in zip(self._passed_state, self._passed):
+            yield item, reference()
+
+    def trained(self) -> Sequence[Any]:
+        """Weak references to the weights that the latest call trained."""
+        return self._weights(self._made)
 
     def _has_deleted(self, args: Sequence[Any]) -> bool:
         if self._by_type is None:

@@ -110,7 +110,7 @@ class Step:
         self._signatures: list[Signature] = []
         self._bindings: list[tuple[Binding, Signature]] = []
         self._copies, self._ledger = Copies(), Ledger(options)
-        self._returned: tuple[Sequence[Input | None], list[int], Any] = ((), [], None)
+        self._latest: Binding | None = None  # that of the latest training call
         self._calls = 0
         self._lineage = bases.Lineage()
         self._watch = config and config.watch(self)
@@ -217,9 +217,8 @@ class Step:
                 frozen = [(name, call.leaves[i], leaves[j]) for name, i, j in binding.frozen]
                 self._lineage.passed(frozen, (item.name for item in program.analysis.inputs))
                 signature.has_trained = True
-            self._lineage.trained(binding.weights(leaves))
-            witness = weakref.ref(leaves[binding.witness]) if binding.witness is not None else None
-            self._returned = binding.sources, list(map(id, leaves)), witness
+            self._lineage.trained(binding.trained())
+            self._latest = binding
         result = binding.rebuild(call, leaves)
         if watch:
             watch.after(result, program.analysis.rows)
@@ -330,14 +329,9 @@ class Step:
 
     def roles_of(self, leaves: Sequence[Any]) -> list[Input | None]:
         """What each leaf is to the step, if the latest training call returned it as state."""
-        sources, ids, witness = self._returned
-        by_id = dict(zip(ids, sources)) if witness and witness() is not None else {}
-        found = [by_id.get(id(leaf)) for leaf in leaves]
-        # A weak reference to each leaf would slow every call, and an id may be used again.
-        return [
-            item if item and (spec := spec_of(leaf)) and spec.shape == item.value.shape else None
-            for item, leaf in zip(found, leaves)
-        ]
+        returned = self._latest.returned() if self._latest else ()
+        by_id = {id(leaf): item for item, leaf in returned if leaf is not None}
+        return [by_id.get(id(leaf)) for leaf in leaves]
 
 
 def _feed_formulas(analysis: Analysis, names: Sequence[str]) -> None:

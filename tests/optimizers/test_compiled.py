@@ -30,7 +30,7 @@ def lower(tx, shapes, mesh, **options):
     """A step with the least model that gives each leaf a gradient of its own."""
 
     def loss(params, x):
-        return sum(jnp.sin(jnp.tensordot(x[:, : len(p)], p, 1)).sum() for p in params)
+        return sum(jnp.tanh(jnp.tensordot(x[:, : len(p)], p, 1)).sum() for p in params)
 
     def step(params, state, x):
         grads = jax.grad(loss)(params, x)
