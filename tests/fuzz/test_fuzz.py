@@ -35,6 +35,10 @@ def test_a_random_step_equals_the_plain_step(seed):
         (1638, "complex_gate mean target_network"),  # A complex weight decays beside its average.
         (2254, "more_data_sets gradient_penalty"),  # A recomputation is differentiated in fp16.
         (2317, "per_example temperature"),  # A scalar weight has a gradient for each example.
+        (10070, "own_dynamic_loss_scale"),  # Only one of two backward passes has the scale.
+        (10176, "sharpness_aware learned_positions"),  # remat meets two forward passes.
+        (10275, "temperature masked_mean target_network"),  # The loss reads a scalar's average.
+        (10783, "scanned_accumulation batch_norm"),  # Running statistics are averaged over a scan.
     ],
 )
 def test_rare_combinations(seed, parts):

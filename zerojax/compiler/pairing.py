@@ -8,6 +8,7 @@ placement, but nothing is donated or restored on the strength of it.
 """
 
 import dataclasses
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -195,6 +196,11 @@ class _Pairing:
             return mixed and bool(weighs) and (forgets or value not in self.weights)
         if not is_inexact(value):
             return mixed
+        terms = [term.gain for x, term in self.terms.of(self.outs[j]).items() if x in self.index]
+        if (
+            len(terms) > 1 and gain < 1 and math.isclose(sum(terms), 1, abs_tol=1e-3)
+        ):  # an average of a scalar weight
+            return True
         if not self._keys_agree(i, j):
             return False
         # A loss has its coefficients as terms, and is not their next value.

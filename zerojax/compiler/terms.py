@@ -149,6 +149,10 @@ class Terms:
         if name == "reduce_sum" and self._is_gradient(self._sum(ins[0])):  # over examples
             self.gradients.add(op.outs[0])
             return [{(op.outs[0], 0): next(iter(self._sum(ins[0]).values()))}]
+        if name == "reduce_sum" and 0 in op.params["axes"]:  # over what a scan has stacked
+            size, stacked = op.outs[0].size, self._sum(ins[0])
+            rows = {key: x for key, x in stacked.items() if key[1] == 0 and key[0].size == size}
+            return [_times(rows, ins[0].size / max(size, 1))]
         if name == "integer_pow" and op.params["y"] == 1:  # as optax writes a first moment
             return [first]
         if name == "add" and op.optimizer is None and not self._of_optimizers.isdisjoint(ins):

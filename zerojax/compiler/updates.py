@@ -49,7 +49,8 @@ class Updates:
 
     Attributes:
       found: In order.
-      hidden: Gradients whose overflow an update may not see, as behind `nan_to_num`.
+      used: What leaves the backward passes for them.
+      hidden: Those of these whose overflow an update may not see, as behind `nan_to_num`.
       trained: The values that gradients change, other than through a norm or a later pass.
       terms: Of the step's inputs and of the gradients in `found`.
     """
@@ -82,7 +83,8 @@ class Updates:
         seen = [value for update in self.found for value in update.gradients]
         behind = flow.upstream(seen, _outside_the_model)
         visible = flow.upstream(seen, lambda edge: bool(edge.link) or edge.op.name in _LINEAR)
-        self.hidden = [v for v in raw if v in behind and v not in visible and v.axis is None]
+        self.used = [value for value in raw if value in behind]
+        self.hidden = [v for v in self.used if v not in visible and v.axis is None]
 
     def _called(self) -> list[tuple[list[Value], list[Op]]]:
         """The gradients that enter each call of an optimizer, and the operations that read them."""

@@ -198,10 +198,13 @@ def _own_scale(
     analysis: Analysis, flow: Flow, updates: Updates
 ) -> tuple[list[loss_factors.Factor], list[Value]]:
     """The step's own loss scale, and the results that are its next value if it is dynamic."""
-    raw = classify.leaving_backward(analysis.graph, flow)
-    factors, after = loss_factors.own_scale(flow, raw), flow.downstream(raw)
-    results = [value for value in analysis.graph.outputs if value in after and not value.shape]
-    return factors, [x for x in results if not updates.terms.of(x).keys().isdisjoint(factors)]
+    graph = analysis.graph
+    passes = classify.backward_passes(graph, flow)
+    anywhere = [x for raw in passes for x in loss_factors.own_scale(flow, raw)]
+    after = flow.downstream(value for raw in passes for value in raw)
+    results = [value for value in graph.outputs if value in after and not value.shape]
+    dynamic = [x for x in results if not updates.terms.of(x).keys().isdisjoint(anywhere)]
+    return loss_factors.own_scale(flow, updates.used), dynamic
 
 
 def _loss_scale(
@@ -266,7 +269,7 @@ def _require_no_unsure_state(analysis: Analysis, selects: Collection[Value]) -> 
     if not analysis.unsure:
         return
     graph, flow = analysis.graph, Flow(analysis.graph)
-    sources = [v for v in flow.definer if v.axis is not None]
+    sources = [v for v in flow.definer if v.active]
     sources += classify.leaving_backward(graph, flow)
     spoiled = flow.downstream(sources, lambda edge: edge.dst not in selects)
     paths = [f"result{keystr(path[1:])}" for path in analysis.staged.output_paths()]

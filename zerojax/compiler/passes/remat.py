@@ -5,7 +5,6 @@ between its layers, at the places that make the peak smallest. Forward operation
 into backward, so every value, dropout masks included, is computed as it was.
 """
 
-import bisect
 import functools
 import itertools
 from collections.abc import Callable, Collection
@@ -17,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from zerojax.compiler import rows
-from zerojax.compiler.classify import BACKWARD
+from zerojax.compiler.classify import BACKWARD, MODEL
 from zerojax.compiler.devices import Devices
 from zerojax.compiler.graph import (
     PRODUCTS,
@@ -40,7 +39,8 @@ def apply(graph: Graph, options: Options, devices: Devices) -> None:
     store = _Store(options, devices)
     for body in differentiated(graph):
         scans(body, store.kept, store)
-        _unrolled(body, store)
+        for forward in _forward_passes(body):
+            _unrolled(body, forward, store)
     prune(graph)
 
 
@@ -168,10 +168,17 @@ def scans(
         second.ops = loads + clones + second.ops
 
 
-def _unrolled(graph: Graph, store: _Store) -> None:
-    forward = [
-        op for op in graph.ops if op.phase is Phase.FORWARD and any(v.active for v in op.outs)
+def _forward_passes(graph: Graph) -> list[list[Op]]:
+    """The work on rows of each. A later pass may need the gradients of an earlier one."""
+    model = (op for op in graph.ops if op.phase in MODEL)
+    runs = itertools.groupby(model, lambda op: op.phase is Phase.FORWARD)
+    passes = [
+        [op for op in ops if any(v.active for v in op.outs)] for forward, ops in runs if forward
     ]
+    return [ops for ops in passes if ops]
+
+
+def _unrolled(graph: Graph, forward: list[Op], store: _Store) -> None:
     backward = [op for op in graph.ops if op.phase in BACKWARD]
     first_reader = {value: op for op in reversed(backward) for value in op.reads}
     order = {op: i for i, op in enumerate(graph.ops)}
@@ -179,10 +186,7 @@ def _unrolled(graph: Graph, store: _Store) -> None:
     starts, saved = _cut(forward, first_reader.keys() - kept, store.cost)
     saved |= kept
     edits, replaced = Edits(), {}
-    # Each forward pass apart: a later one may need the gradients of an earlier one.
-    ends, stored = [order[op] for op in backward], {}
-    for _, ops in itertools.groupby(forward, lambda op: bisect.bisect(ends, order[op])):
-        stored |= _put_away(list(ops), saved, store, edits)
+    stored = _put_away(forward, saved, store, edits)
     cotangents = [
         (op, out) for op in backward for out in op.outs if out.active and op.phase is Phase.BACKWARD
     ]
