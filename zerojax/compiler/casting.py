@@ -54,11 +54,13 @@ def choose(analysis: Analysis, flow: Flow, dtype: np.dtype, scaled: bool) -> Cho
         if op.name == "gather" and model.is_lookup(op):
             choice.lookups.append(op)
         dtypes = {value.dtype for value in op.ins[:2]}
-        if op.name not in MATRIX_PRODUCTS or _F32 not in dtypes or model.is_optimizers(op):
+        if op.name not in MATRIX_PRODUCTS or _F32 not in dtypes or op.optimizer:
             continue
         cotangent, site = None, own_frames(op) or op
         if not dtypes <= {_F32, dtype}:
             reason = f"its operands are {' and '.join(sorted(map(str, dtypes)))}"
+        elif model.is_update(op):
+            reason = "it may be part of the update"
         elif _is_exact(op):
             reason = "it asks for its precision"
         elif not (is_derivative(op) or model.is_backward(op)):
@@ -146,12 +148,12 @@ class _Model:
 
         return set(self.flow.downstream(found, keeps))
 
-    def is_optimizers(self, op: Op) -> bool:
+    def is_update(self, op: Op) -> bool:
         """Whether a product belongs to the update, as Muon's do, and not to a forward pass."""
         if op.phase is not Phase.UPDATE:
             return False
         reads = [v in self.later or (v in self.weights and not v.active) for v in op.ins[:2]]
-        if op.optimizer or not op.outs[0].active or not any(reads):
+        if not op.outs[0].active or not any(reads):
             return True
         later = self.later
         later.update(self.flow.downstream(op.outs, lambda e: e.dst.active and e.dst not in later))

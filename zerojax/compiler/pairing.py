@@ -238,7 +238,8 @@ class _Pairing:
         if claim.steps or self.outs[j] in self.trained:
             return True
         if value.size == 1:
-            return not value.is_float and self._keys_agree(i, j)
+            is_average = value.is_float and claim.gain < 1 and claim.unrivalled < -1
+            return is_average or (not value.is_float and self._keys_agree(i, j))
         return claim.gain < 1 or self._overwrites(self.outs[j])
 
     def _spare_lone_leaves(self) -> None:
