@@ -39,6 +39,8 @@ def test_a_random_step_equals_the_plain_step(seed):
         (10176, "sharpness_aware learned_positions"),  # remat meets two forward passes.
         (10275, "temperature masked_mean target_network"),  # The loss reads a scalar's average.
         (10783, "scanned_accumulation batch_norm"),  # Running statistics are averaged over a scan.
+        (11629, "per_example temperature mean momentum"),  # A scalar's moment changes its keys.
+        (11839, "adversarial_inputs"),  # An attacked batch cannot be confirmed at another size.
     ],
 )
 def test_rare_combinations(seed, parts):

@@ -185,7 +185,9 @@ def _analyse(stager: Stager, options: Options, processes: int) -> Analysis:
     promoted: Collection[int | None] = ()
     if options.precision and (promoted := _half_precision_state(draft, options)):
         draft = _with_masters(draft, promoted)
-    state = {item.leaf for item in draft.inputs if item.output is not None}
+    # A changed array that leaves the rest of its argument behind does not make that state.
+    lone = {item.leaf for item in draft.inputs if item.steps and not item.spent}
+    state = {item.leaf for item in draft.inputs if item.output is not None} - lone
     told = both_spellings(stager.fn, options.batch_argnums)
     found = [] if options.batch_argnums == () else _guesses(draft, told)
     guess = next((g for g in found if batch.confirm(stager, draft.staged, g)), None)

@@ -184,7 +184,8 @@ class _Pairing:
     def _continues(self, i: int, j: int, gain: float, mixed: bool, is_trained: bool) -> bool:
         """Whether a result that has an argument as a term is a next value of it."""
         value = self.ins[i]
-        if is_trained and (value.size > 1 or value in self.weights or self._keys_agree(i, j)):
+        is_no_factor = value.size > 1 or gain >= 0.5 or value in self.weights
+        if is_trained and (is_no_factor or self._keys_agree(i, j)):
             return mixed or value in self.weights
         if value.size > 1:
             # A frozen weight plus an adapter is a new array, where a moving average forgets.
