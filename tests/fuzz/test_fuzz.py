@@ -41,6 +41,7 @@ def test_a_random_step_equals_the_plain_step(seed):
         (10783, "scanned_accumulation batch_norm"),  # Running statistics are averaged over a scan.
         (11629, "per_example temperature mean momentum"),  # A scalar's moment changes its keys.
         (11839, "adversarial_inputs"),  # An attacked batch cannot be confirmed at another size.
+        (12333, "python_accumulation float_field experts"),  # A scatter's rows do not divide.
     ],
 )
 def test_rare_combinations(seed, parts):

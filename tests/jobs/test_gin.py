@@ -143,7 +143,9 @@ def test_a_bare_word_on_the_command_line_is_a_string():
         ('include "absent.gin"', "neither a file nor a bundled config"),
         ('include "job.gin"', "cycle"),
         ("wrap.stage = " + "[" * 50 + "]" * 50, "levels deep"),
-        pytest.param("wrap.stage = " + "[" * 50_000, "levels deep", id="brackets"),
+        pytest.param(
+            "wrap.stage = " + "[" * 50_000, "(levels deep|over 5000 words)", id="brackets"
+        ),
     ],
 )
 def test_mistakes_name_the_file_the_line_and_a_fix(write, line, message):

@@ -22,7 +22,8 @@ def seeds(flow: Flow) -> list[Op]:
     for op in flow.ops:
         if op.phase is not Phase.BACKWARD or op.bodies:
             continue
-        from_nothing = op.ins and all(not v.shape and v not in made for v in op.ins)
+        scalars = op.ins[:1] if op.name == "div" else op.ins  # `vmap` gives each row its own count
+        from_nothing = op.ins and made.isdisjoint(op.ins) and not any(v.shape for v in scalars)
         starts = op.name in ("mul", "div", "neg", "broadcast_in_dim", CAST)
         if from_nothing and starts and op.outs[0].is_float and not op.ins[0].zero:
             found.append(op)

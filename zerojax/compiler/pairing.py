@@ -236,7 +236,8 @@ class _Pairing:
     def _is_spent(self, claim: _Claim) -> bool:
         """A number or a sum that no gradient changes may be a setting. A container can overrule."""
         i, j, value = claim.argument, claim.result, self.ins[claim.argument]
-        if claim.steps or self.outs[j] in self.trained:
+        learns = not self.terms.gradients.isdisjoint(self.terms.of(self.outs[j]))
+        if claim.steps or learns or self.outs[j] in self.trained:
             return True
         if value.size == 1:
             is_average = value.is_float and claim.gain < 1 and claim.unrivalled < -1

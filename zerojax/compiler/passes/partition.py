@@ -62,8 +62,8 @@ def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:
             )
         if op.name == "conv_general_dilated" and op.params["feature_group_count"] > 1:
             op.fn = functools.partial(_grouped_convolution, op.fn, op.ins[0].axis, devices)
-        rows = [v.shape[v.axis] for v in op.ins[:1] if v.axis is not None]
-        if op.name == "gather" and rows and rows[0] % devices.count:
+        uneven = any(v.axis is not None and v.shape[v.axis] % devices.count for v in op.ins)
+        if uneven and (op.name == "gather" or op.name.startswith("scatter")):
             op.fn = functools.partial(_on_whole_arrays, op.fn, devices)
         for out in [] if op.effectful and not op.bodies else list(op.outs):  # it may be a `Ref`
             if out.axis is not None and out.shape[out.axis] % devices.count == 0 and _decides(op):
@@ -78,9 +78,9 @@ def _pin(graph: Graph, plan: Plan, dims: Dims, gradients: set[Value]) -> None:
 
 
 def _on_whole_arrays(bind: Any, devices: Devices, *arrays: jax.Array, **params: Any) -> jax.Array:
-    """XLA's partitioner can abort on a gather from rows that do not divide over the devices."""
+    """On rows that do not divide, XLA can abort at a gather, and get a scatter wrong."""
     whole = devices.rows(None)
-    return devices.pin(bind(*(devices.pin(x, whole) for x in arrays), **params), whole)
+    return devices.on_each(functools.partial(bind, **params), whole, whole)(*arrays)
 
 
 def _grouped_convolution(
