@@ -42,6 +42,8 @@ def test_a_random_step_equals_the_plain_step(seed):
         (11629, "per_example temperature mean momentum"),  # A scalar's moment changes its keys.
         (11839, "adversarial_inputs"),  # An attacked batch cannot be confirmed at another size.
         (12333, "python_accumulation float_field experts"),  # A scatter's rows do not divide.
+        (13106, "complex_gate shared_weight"),  # A complex gradient is measured under offload.
+        (13414, "float_field mean linear_probe"),  # A weight is offloaded that nothing reads.
     ],
 )
 def test_rare_combinations(seed, parts):

@@ -291,9 +291,9 @@ def _assign_roles(draft: _Draft) -> None:
                 f"The step takes {item.name} with shape {item.value.shape} and returns it with "
                 f"shape {result.shape}. State must keep its shape: create it at the final one."
             )
-        item.role = classify.role(
-            item.value, item.value in weights, result is not None, item.replaced
-        )
+        # A step that drops its loss never reads a weight that the loss is linear in.
+        is_weight = item.value in weights or (item.steps and draft.pairs[item.leaf].descends)
+        item.role = classify.role(item.value, is_weight, result is not None, item.replaced)
 
 
 def _lift_constants(draft: _Draft, threshold: int) -> None:

@@ -156,10 +156,14 @@ def local_sum(
     return devices.on_each(on_device, tuple(map(devices.rows, axes)), devices.rows(0))(*operands)
 
 
+def square(x: jax.Array) -> jax.Array:
+    """The squared magnitude of each element, in fp32."""
+    return jnp.square((jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(jnp.float32))
+
+
 def squares(arrays: Sequence[jax.Array]) -> jax.Array:
     """The sum of squares of each array."""
-    real = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in arrays]
-    return jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in real])
+    return jnp.stack([jnp.sum(square(x)) for x in arrays])
 
 
 def squared_norms(

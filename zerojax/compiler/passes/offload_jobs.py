@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from zerojax.compiler import rows
 from zerojax.compiler import stream as streams
+from zerojax.compiler.collectives import square
 from zerojax.compiler.fused_op import update_p
 from zerojax.compiler.graph import BARRIER, Graph, Op, Phase, Value, prune, substitute
 from zerojax.compiler.homes import Home
@@ -89,10 +89,6 @@ def stream(
 
 def _split_norms(graph: Graph, cones: Cones) -> None:
     """The guard's pass over all gradients becomes a reduction of each."""
-
-    def square(x: Any) -> Any:
-        return jnp.square(x.astype(np.float32))
-
     ops = []
     for op in graph.ops:
         if op.name == NORMS and not cones.streamed.isdisjoint(op.ins):
