@@ -257,10 +257,6 @@ class _Trial:
             require("stablehlo.while" in text, "misplaced", "microbatches made no loop")
         # In a gradient of a gradient, fp16 cannot always tell which operand to scale.
         unclear = self.precision == "fp16" and {"second_order", "scan"} <= self.traits
-        # Nor can a product on a graph's nodes, after the update, be told from a preconditioner.
-        unclear |= "late_loss" in self.c.ingredients and "message_passing" in str(
-            self.c.ingredients
-        )
         if self.precision and "shard_map" not in self.traits and not unclear:
             for line in text.splitlines():
                 if (found := _PRODUCT.search(line)) and _should_be_cast(line, found[1]):

@@ -44,6 +44,8 @@ def test_a_random_step_equals_the_plain_step(seed):
         (12333, "python_accumulation float_field experts"),  # A scatter's rows do not divide.
         (13106, "complex_gate shared_weight"),  # A complex gradient is measured under offload.
         (13414, "float_field mean linear_probe"),  # A weight is offloaded that nothing reads.
+        (14055, "late_loss"),  # A forward pass follows the update, and the batch is unconfirmed.
+        (14488, "two_updates residual_block"),  # Two passes share an array that backward redoes.
     ],
 )
 def test_rare_combinations(seed, parts):

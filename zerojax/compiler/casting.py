@@ -18,7 +18,7 @@ from jax import lax
 
 from zerojax.compiler import loss_factors
 from zerojax.compiler.analysis import Analysis
-from zerojax.compiler.classify import BACKWARD, Role
+from zerojax.compiler.classify import BACKWARD, Role, in_update
 from zerojax.compiler.flow import Edge, Flow
 from zerojax.compiler.graph import CAST, CONSTRAINT, PRODUCTS, Op, Phase, Value
 from zerojax.compiler.trace import is_derivative, own_frames
@@ -152,11 +152,13 @@ class _Model:
         """Whether a product belongs to the update, as Muon's do, and not to a forward pass."""
         if op.phase is not Phase.UPDATE:
             return False
-        reads = [v in self.later or (v in self.weights and not v.active) for v in op.ins[:2]]
-        if not op.outs[0].active or not any(reads):
+        later, operands = self.later, op.ins[:2]
+        on_rows = any(value.active or value in later for value in operands)
+        reads = [v in later or (v in self.weights and not v.active) for v in operands]
+        if not (on_rows and any(reads)):
             return True
-        later = self.later
-        later.update(self.flow.downstream(op.outs, lambda e: e.dst.active and e.dst not in later))
+        # Not by `active`, which ends at a graph's nodes, and is only estimated for some steps.
+        later.update(self.flow.downstream(op.outs, lambda e: in_update(e) and e.dst not in later))
         return False
 
     def why_not(self, op: Op) -> str | None:

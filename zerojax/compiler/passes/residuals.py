@@ -66,11 +66,14 @@ def _unrolled(graph: Graph) -> None:
             if (root := roots.get(value)) and root in position:
                 wanted[root].setdefault(value, op)
     edits, replaced = Edits(), {}
-    for root, readers in wanted.items():
+    order = {op: i for i, op in enumerate(graph.ops)}
+    for root, uses in wanted.items():
+        first = next(iter(uses.values()))
+        # A later forward pass may read the same array, and cannot be redone before it has run.
+        readers = [value for value in uses if order[forward[position[value]]] < order[first]]
         span = forward[position[root] + 1 : max(map(position.__getitem__, readers)) + 1]
         saved = {out for op in span for out in op.outs if roots.get(out, out) not in (root, None)}
         chosen, _ = remat.needed_for(span, readers, saved)
-        first = next(iter(readers.values()))
         hold = barrier(first, [root])  # or XLA would merge the copies with the originals
         renamed = {root: hold.outs[0]}
         edits.before(first, hold, *remat.recompute(chosen, renamed))
