@@ -80,8 +80,14 @@ def _to_numpy(x):
     if not _is_array(x):
         return x
     stored = x if isinstance(x, jax.Array) else x.data  # with its padding
-    on_device = stored.sharding.with_memory_kind("device")  # jax 0.12 cannot copy within the host
-    return np.array(jax.device_put(stored, on_device, may_alias=False))[(*map(slice, x.shape), ...)]
+    if stored.sharding.memory_kind == "pinned_host":  # jax 0.12 copies those only in a program.
+        stored = _fetcher(stored.sharding.with_memory_kind("device"))(stored)
+    return np.array(jax.device_put(stored, may_alias=False))[(*map(slice, x.shape), ...)]
+
+
+@functools.cache
+def _fetcher(sharding):
+    return jax.jit(lambda x: jnp.copy(jax.device_put(x, sharding)), out_shardings=sharding)
 
 
 def _numbers(x):

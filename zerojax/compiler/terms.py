@@ -24,6 +24,7 @@ UNKNOWN = 0.01
 _SAME = frozenset(
     {CAST, CONSTRAINT, "copy", "device_put", "name", "reduce_precision", "stop_gradient"}
     | {"broadcast_in_dim", "reshape", "squeeze", "conj", "round", "psum", "psum_invariant", "pvary"}
+    | {"real", "imag", "complex"}  # as jax 0.12 scales a complex array
 )
 _KEEP_SIGN = frozenset({"sign", "tanh", "sqrt", "cbrt", "atan", "asinh", "erf", "rem"})
 
