@@ -19,7 +19,8 @@ import jax.numpy as jnp
 from zerojax.compiler import classify
 from zerojax.compiler.flow import Edge, Flow
 from zerojax.compiler.graph import PRODUCTS, Graph, Phase, Value
-from zerojax.compiler.terms import UNKNOWN, Terms, is_inexact
+from zerojax.compiler.partials import is_inexact
+from zerojax.compiler.terms import UNKNOWN, Terms
 
 Path = tuple[str, ...]
 

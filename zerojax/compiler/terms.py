@@ -9,7 +9,6 @@ import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from zerojax.compiler import fused_op, onebit_op
@@ -228,10 +227,6 @@ class Terms:
             )
             start += out.size
         return pieces
-
-
-def is_inexact(value: Value) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _times(terms: Sum, factor: float) -> Sum:

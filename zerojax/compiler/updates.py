@@ -13,7 +13,8 @@ from zerojax.compiler import classify, loss_factors
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.flow import Edge, Flow
 from zerojax.compiler.graph import CAST, CONSTRAINT, Op, Value
-from zerojax.compiler.terms import Terms, is_inexact
+from zerojax.compiler.partials import is_inexact
+from zerojax.compiler.terms import Terms
 from zerojax.compiler.trace import user_line
 
 # What is not finite before one of these is not finite after it.

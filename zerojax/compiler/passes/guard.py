@@ -20,7 +20,7 @@ from zerojax.compiler import classify, collectives, loss_factors
 from zerojax.compiler.analysis import Analysis, Input
 from zerojax.compiler.flow import Edge, Flow
 from zerojax.compiler.graph import Graph, Op, Phase, Value, sort, substitute
-from zerojax.compiler.terms import is_inexact
+from zerojax.compiler.partials import is_inexact
 from zerojax.compiler.updates import Update, Updates, top_level
 from zerojax.distributed.arrays import is_key
 from zerojax.errors import StepError
